@@ -1,0 +1,187 @@
+"""Argument checks and the choice of precision, shared by `functional` and the modules."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rnn_layer.autograd import ranges, routing
+from rnn_layer.kernels import chosen_backend, working_dtype
+from rnn_layer.kernels.interface import NONLINEARITIES, sum_dtype
+from rnn_layer.kernels.timeline import Timeline
+
+Lengths = Tensor | Sequence[int] | None
+
+_REALS = torch.float32, torch.float64, torch.bfloat16, torch.float16
+_INTEGERS = torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8
+
+
+class Precision(NamedTuple):
+    """The back end, device and dtypes of one call. They follow from a weight and from autocast."""
+
+    backend: str
+    device: torch.device
+    given: torch.dtype | None  # what inputs must be; under autocast, None
+    working: torch.dtype
+    result: torch.dtype
+
+    @classmethod
+    def of(cls, weight: Tensor) -> "Precision":
+        if torch.compiler.is_dynamo_compiling():
+            import rnn_layer.autograd.dynamo  # noqa: F401
+
+        backend, device, dtype = chosen_backend(), weight.device, weight.dtype
+        if dtype not in _REALS:
+            raise TypeError(
+                f"weights must be float32, float64, bfloat16 or float16, but got {dtype}"
+            )
+        if torch._C._is_any_autocast_enabled() and dtype != torch.float64:
+            kind = device.type
+            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+                result = torch.get_autocast_dtype(kind)
+                return cls(backend, device, None, working_dtype(backend, device, result), result)
+        return cls(backend, device, dtype, working_dtype(backend, device, dtype), dtype)
+
+    def check(self, name: str, tensor: Any, shape: Sequence[int] | None = None) -> None:
+        require_tensor(name, tensor, self.device, shape)
+        dtype = tensor.dtype
+        if dtype != self.given and (self.given or dtype not in _REALS or dtype == torch.float64):
+            raise RuntimeError(
+                f"{name} has dtype {dtype}, but the weights need {self.given or self.result}"
+            )
+
+    def operand(self, name: str, tensor: Any, shape: Sequence[int] | None = None) -> Any:
+        """A checked tensor in the working dtype. None stays None."""
+        if tensor is None:
+            return None
+        self.check(name, tensor, shape)
+        return cast(tensor, self.working)
+
+    def state(self, name: str, tensor: Any, shape: Sequence[int]) -> Any:
+        """A checked tensor in the dtype that states are carried in. None stays None."""
+        if tensor is None:
+            return None
+        self.check(name, tensor, shape)
+        return cast(tensor, sum_dtype(self.working))
+
+    def summed(self, tensor: Tensor) -> Tensor:
+        """A loss or a final state, for the caller: float32 under autocast."""
+        return tensor if self.given is None else cast(tensor, self.given)
+
+
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
+def require_tensor(
+    name: str, tensor: Any, device: torch.device, shape: Sequence[int] | None = None
+) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, but got {type(tensor).__name__}")
+    if tensor.device != device:
+        raise RuntimeError(f"{name} is on device {tensor.device}, but the weights are on {device}")
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, and not sparse or nested")
+    if shape is not None and tensor.shape != shape:
+        raise RuntimeError(f"{name} must have shape {tuple(shape)}, but got {tuple(tensor.shape)}")
+
+
+def require_matrix(name: str, tensor: Any) -> tuple[int, int]:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, but got {type(tensor).__name__}")
+    if tensor.dim() != 2 or not tensor.numel():
+        raise RuntimeError(
+            f"{name} must be a matrix that is not empty, but has shape {tuple(tensor.shape)}"
+        )
+    return tensor.shape[0], tensor.shape[1]
+
+
+def integers(name: str, tensor: Tensor) -> Tensor:
+    if tensor.dtype not in _INTEGERS:
+        raise TypeError(f"{name} must hold integers, but has dtype {tensor.dtype}")
+    return cast(tensor, torch.int64)
+
+
+def require_positive_int(name: str, value: Any) -> None:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool):
+        raise TypeError(f"{name} must be an int, but got {type(value).__name__}")
+    if int(value) <= 0:
+        raise ValueError(f"{name} must be greater than zero, but got {value}")
+
+
+def require_nonlinearity(name: str) -> None:
+    if name not in NONLINEARITIES:
+        raise ValueError(f"Unknown nonlinearity {name!r}. Select from {', '.join(NONLINEARITIES)}.")
+
+
+def require_noise_std(noise_std: float) -> None:
+    if not 0 <= noise_std < math.inf:
+        raise ValueError(f"noise_std must be finite and not negative, but got {noise_std}")
+
+
+def require_leak(leak: Tensor | float, units: int) -> None:
+    """Check all but a tensor's values."""
+    if not isinstance(leak, Tensor):
+        if not 0 < leak <= 1:
+            raise ValueError(f"leak {leak} is out of range: it must be above 0 and at most 1")
+    elif leak.shape != (units,) or not leak.is_floating_point():
+        raise ValueError(
+            f"leak must hold floats and have shape ({units},), but has {leak.dtype} and {tuple(leak.shape)}"
+        )
+
+
+def require_loss_options(
+    reduction: str, label_smoothing: float, class_weight: Any, classes: int
+) -> None:
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', but got {reduction!r}")
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(f"label_smoothing must be from 0 to 1, but got {label_smoothing}")
+    if class_weight is not None and not (
+        isinstance(class_weight, Tensor) and class_weight.shape == (classes,)
+    ):
+        found = (
+            tuple(class_weight.shape)
+            if isinstance(class_weight, Tensor)
+            else type(class_weight).__name__
+        )
+        raise ValueError(f"class_weight must be a tensor of shape ({classes},), but got {found}")
+
+
+def leak_per_unit(leak: Tensor | float, units: int, precision: Precision) -> Tensor | None:
+    """The checked leak as the kernels take it: (H,), or None for a leak of 1."""
+    require_leak(leak, units)
+    dtype = sum_dtype(precision.working)
+    if isinstance(leak, Tensor):
+        require_tensor("leak", leak, precision.device)
+        return ranges.in_range(cast(leak, dtype), 1, "leak")
+    return None if leak == 1 else torch.full((units,), leak, dtype=dtype, device=precision.device)
+
+
+def timeline(
+    lengths: Lengths, resets: Tensor | None, steps: int, rows: int, device: torch.device
+) -> Timeline:
+    """The checked timeline of `rows` sequences. `resets` is time-major."""
+    if steps == 0:
+        raise RuntimeError("Expected sequence length to be larger than 0")
+    if resets is not None:
+        require_tensor("resets", resets, device, (steps, rows))
+        if resets.dtype != torch.bool:
+            raise TypeError(
+                f"resets must have dtype torch.bool, but got {resets.dtype}: use resets.bool()"
+            )
+    if lengths is None:
+        return Timeline(None, resets)
+    if not isinstance(lengths, Tensor):
+        lengths = torch.tensor(lengths, dtype=None if len(lengths) else torch.int64, device="cpu")
+    if lengths.shape != (rows,):
+        raise ValueError(
+            f"lengths must have shape ({rows},), one for each sequence, but got {tuple(lengths.shape)}"
+        )
+    lengths = integers("lengths", lengths)
+    if not routing.in_onnx_export():
+        lengths = ranges.in_range(lengths, steps, "length")
+    return Timeline(lengths.to(device), resets)

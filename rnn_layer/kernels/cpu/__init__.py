@@ -1,0 +1,10 @@
+"""The Numba back end: SIMD kernels for float32 and float64 on the CPU."""
+
+from rnn_layer.kernels.cpu.loop import bptt, recur, scan
+from rnn_layer.kernels.cpu.one_hot import look_up, sum_by_id
+from rnn_layer.kernels.cpu.products import linear, outer
+from rnn_layer.kernels.cpu.softmax import cross_entropy
+
+CHUNK_BYTES = 32 << 20
+
+__all__ = ["bptt", "cross_entropy", "linear", "look_up", "outer", "recur", "scan", "sum_by_id"]

@@ -1,0 +1,48 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from rnn_layer import use_backend
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+PLACES = [("reference", "cpu"), ("numba", "cpu")]
+if torch.cuda.is_available():
+    PLACES += [("reference", "cuda"), ("triton", "cuda")]
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=PLACES, ids="-".join)
+def backend(request):
+    """Run the test on each back end. On a GPU, new tensors go there by default."""
+    name, device = request.param
+    torch.set_default_device(None if device == "cpu" else device)
+    with use_backend(name):
+        yield name
+    torch.set_default_device(None)
+
+
+@pytest.fixture
+def float64():
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)
+
+
+@pytest.fixture
+def threads():
+    """A function that sets torch's thread count until the test ends."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

@@ -1,0 +1,160 @@
+"""The Numba kernels at sizes that reach every tile shape, block edge and way of sharing work."""
+
+import copy
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+from rnn_layer import RNN, SoftmaxHead, convert, trace
+from rnn_layer.functional import recurrence
+from rnn_layer.kernels import cpu, reference
+from rnn_layer.kernels.timeline import Timeline
+from tests import oracle
+
+DTYPES = [torch.float32, torch.float64]
+
+
+def whole(*shape, dtype):
+    """Small integers, whose products and sums are exact in any order."""
+    return torch.randint(-3, 4, shape).to(dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        (5, 700, 1030),
+        (301, 257, 65),
+        (3001, 1, 50),
+        (2500, 70, 3),
+        (97, 513, 1),
+        (1, 400, 400),
+        (0, 9, 9),
+        (130, 17, 600),
+    ],
+    ids=str,
+)
+def test_products_are_exact(dtype, count, sizes, threads):
+    threads(count)
+    rows, depth, columns = sizes
+    x, bias, other = (
+        whole(*shape, dtype=dtype) for shape in [(rows, depth), (columns,), (rows, columns)]
+    )
+    for mask in None, torch.rand(rows) < 0.6, torch.zeros(rows, dtype=torch.bool):
+        kept = torch.ones(rows, 1) if mask is None else mask[:, None]
+        spoiled = x.masked_fill(kept == 0, torch.nan)
+        for weight in (
+            whole(columns, depth, dtype=dtype),
+            whole(depth, columns + 3, dtype=dtype).T[3:],
+        ):
+            assert torch.equal(
+                cpu.linear(spoiled, weight, bias, mask), (x @ weight.T + bias) * kept
+            )
+        product = (x * kept).T @ other
+        assert torch.equal(cpu.outer(spoiled, other, mask), product)
+        assert torch.equal(
+            cpu.outer(other, spoiled, mask, product.T.contiguous().clone()), 2 * product.T
+        )
+    ids = torch.randint(columns, (rows,))
+    assert torch.equal(cpu.sum_by_id(x, ids, columns), x.T @ F.one_hot(ids, columns).to(dtype))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_tile_shape(dtype):
+    for rows, units in itertools.product(range(1, 8), [1, 3, 8, 9, 16, 17, 25, 32, 33, 49, 64, 65]):
+        drive, weight, h0 = (
+            whole(*shape, dtype=dtype)
+            for shape in [(2, rows, units), (units, units), (rows, units)]
+        )
+        _, final = recurrence(drive, weight, h0, nonlinearity="identity")
+        assert torch.equal(final, drive[1] + (drive[0] + h0 @ weight.T) @ weight.T)
+
+
+@pytest.mark.parametrize("count", [1, 2, 3])
+@pytest.mark.parametrize("sizes", [(9, 1, 401), (6, 11, 523), (5, 230, 40), (3, 200, 450)], ids=str)
+@pytest.mark.parametrize("reverse", [False, True])
+def test_loops_on_several_threads(count, sizes, reverse, threads, float64):
+    threads(count)
+    steps, rows, units = sizes
+    drive, grad, after = torch.randn(3, *sizes)
+    timeline = Timeline(
+        torch.randint(steps // 2, steps + 1, (rows,)), torch.rand(steps, rows) < 0.2, reverse
+    )
+    shared = torch.randn(units, units) / units**0.5, torch.randn(rows, units), torch.rand(units)
+    for name, arguments in [
+        ("recur", (drive, *shared, "tanh", timeline)),
+        ("scan", (drive, *shared, after, grad, timeline)),
+        ("bptt", (grad, *shared, drive.tanh(), "tanh", timeline, True)),
+    ]:
+        assert_close(
+            getattr(cpu, name)(*arguments),
+            getattr(reference, name)(*arguments),
+            rtol=1e-10,
+            atol=1e-12,
+        )
+
+
+@pytest.mark.parametrize("name", ["tanh", "sigmoid", "softplus"])
+def test_activations_are_within_three_units_in_the_last_place(name):
+    sizes = torch.logspace(-12, 1.7, 100_000)
+    x = torch.cat([sizes, -sizes]).view(1, -1, 20)
+    exact = oracle.ACTIVATIONS[name](x.double())
+    for dtype, allowed in (
+        (torch.float32, 3),
+        (torch.float64, 4),
+    ):  # in float64 `exact` is rounded too
+        states, _ = recurrence(x.to(dtype), torch.zeros(20, 20, dtype=dtype), nonlinearity=name)
+        assert ((states - exact) / exact).abs().max() < allowed * torch.finfo(dtype).eps
+        assert name == "softplus" or states.abs().max() <= 1
+
+
+def assert_at_most_twice_the_error(ours, stock, exact):
+    for mine, peer, truth in zip(ours, stock, exact, strict=True):
+        assert (mine - truth).norm() <= 2 * (peer - truth).norm()
+
+
+@pytest.mark.parametrize(
+    "sizes", [(300, 1, 8, 32), (200, 16, 1, 64), (40, 33, 32, 130), (12, 20, 256, 1024)], ids=str
+)
+@pytest.mark.parametrize("nonlinearity", ["tanh", "relu"])
+def test_layer_errs_at_most_twice_as_much_as_stock(sizes, nonlinearity):
+    steps, rows, inputs, units = sizes
+    stock = torch.nn.RNN(inputs, units, nonlinearity=nonlinearity)
+    x, grad = torch.randn(steps, rows, inputs), torch.randn(steps, rows, units)
+
+    def run(module, x):
+        output, _ = module(x.requires_grad_())
+        return output, *torch.autograd.grad(output, [x, *module.parameters()], grad.to(x.dtype))
+
+    exact = run(copy.deepcopy(stock).double(), x.double())
+    assert_at_most_twice_the_error(run(convert(copy.deepcopy(stock)), x), run(stock, x), exact)
+
+
+@pytest.mark.parametrize("sizes", [(2048, 256, 65), (3000, 64, 17), (300, 128, 5000)], ids=str)
+def test_head_errs_at_most_twice_as_much_as_stock(sizes):
+    rows, units, classes = sizes
+    head, h = SoftmaxHead(units, classes, reduction="none"), 3 * torch.randn(rows, units)
+    targets, grad = torch.randint(classes, (rows,)), torch.randn(rows)
+
+    def run(module, h, fused):
+        h.requires_grad_()
+        losses = (
+            module(h, targets) if fused else F.cross_entropy(module(h), targets, reduction="none")
+        )
+        return losses, *torch.autograd.grad(losses, [h, *module.parameters()], grad.to(h.dtype))
+
+    exact = run(copy.deepcopy(head).double(), h.double(), False)
+    assert_at_most_twice_the_error(run(head, h, True), run(head, h, False), exact)
+
+
+def test_vanishing_gradients_leave_no_denormals(backend):
+    rnn, x = RNN(4, 32), torch.randn(400, 3, 4, requires_grad=True)
+    with trace(rnn) as seen:
+        rnn(x)[1].sum().backward()
+    for sizes in seen.state_grads.abs(), x.grad.abs():
+        assert (sizes == 0).any()
+        assert not ((sizes > 0) & (sizes < torch.finfo().tiny)).any()

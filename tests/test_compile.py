@@ -1,0 +1,224 @@
+"""torch.compile, torch.export, the operators beneath them, and ONNX."""
+
+import io
+
+import onnxruntime
+import pytest
+import torch
+from torch.export import Dim
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from rnn_layer import RNN, ElmanNetwork, SoftmaxHead, trace, use_backend
+from tests import oracle
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+class Tagger(torch.nn.Module):
+    def __init__(self, reduction="mean"):
+        super().__init__()
+        self.rnn = RNN(3, 5, 2, bidirectional=True, leak=torch.nn.Parameter(torch.full((5,), 0.5)))
+        self.head = SoftmaxHead(10, 4, reduction=reduction)
+
+    def forward(self, x, targets, lengths):
+        output, h_n = self.rnn(x, lengths=lengths, resets=x[..., 0] > 1)
+        return self.head(output, targets), h_n
+
+
+class Network(torch.nn.Module):
+    def __init__(self, **options):
+        super().__init__()
+        self.net = ElmanNetwork(3, 5, 4, **options)
+
+    def forward(self, x, targets, lengths):
+        return self.net(x, targets, lengths=lengths)
+
+
+MODELS = {
+    "layer and head": Tagger,
+    "unreduced": lambda: Tagger("none"),
+    "network": Network,
+    "segments": lambda: Network(segment=2, leak=0.5),
+}
+
+
+def batch(steps, rows):
+    return (
+        torch.randn(steps, rows, 3),
+        torch.randint(4, (steps, rows)),
+        torch.randint(steps + 1, (rows,)),
+    )
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_one_compiled_graph_serves_every_size(name):
+    model = MODELS[name]()
+    compiled = torch.compile(model, fullgraph=True, dynamic=True)
+    for index, sizes in enumerate([(7, 6), (9, 2), (3, 11)]):
+        inputs = batch(*sizes)
+        with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
+            oracle.assert_same_values_and_gradients(
+                compiled(*inputs), model(*inputs), list(model.parameters())
+            )
+    x, targets, lengths = batch(7, 6)
+    with pytest.raises(ValueError, match="length 8 "):
+        compiled(x, targets, torch.full_like(lengths, 8))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("name", MODELS)
+def test_export_with_free_sizes(name, strict):
+    model, steps, rows, file = MODELS[name](), Dim("steps"), Dim("rows"), io.BytesIO()
+    shapes = {0: steps, 1: rows}, {0: steps, 1: rows}, {0: rows}
+    torch.export.save(
+        torch.export.export(model, batch(7, 6), dynamic_shapes=shapes, strict=strict), file
+    )
+    loaded = torch.export.load(file).module()
+    for sizes in (9, 2), (2, 11):
+        inputs = batch(*sizes)
+        inputs[0].requires_grad_()
+        oracle.assert_same_values_and_gradients(loaded(*inputs), model(*inputs), inputs[:1])
+
+
+def test_exported_program_refuses_forward_mode():
+    x = torch.randn(4, 2, 3)
+    exported = torch.export.export(RNN(3, 5).requires_grad_(False), (x,)).module()
+    with pytest.raises(RuntimeError, match="no forward-mode derivative"):
+        torch.func.jvp(exported, (x,), (x,))
+
+
+@pytest.mark.parametrize("name", ["layer and head", "network"])
+@pytest.mark.parametrize("transform", ["jvp", "grad", "vmap"])
+def test_compiled_transform(name, transform):
+    model, (x, *rest) = MODELS[name](), batch(4, 3)
+
+    def loss(x):
+        return model(x, *rest)[0]
+
+    run = {
+        "jvp": lambda x: torch.func.jvp(loss, (x,), (x.cos(),))[1],
+        "grad": torch.func.grad(loss),
+        "vmap": lambda x: torch.func.vmap(loss)(torch.stack([x, -x])),
+    }[transform]
+    assert run(x).abs().max() > 1e-4
+    assert_close(torch.compile(run, fullgraph=True, backend="aot_eager")(x), run(x))
+
+
+@pytest.mark.parametrize(
+    "make", [Tagger, lambda: Network(noise_std=0.3), lambda: Network(noise_std=0.3, segment=2)]
+)
+def test_compiled_with_autocast_and_noise(make):
+    model, inputs, results = make(), batch(5, 3), []
+    for run in torch.compile(model, fullgraph=True, backend="aot_eager"), model:
+        torch.manual_seed(1)
+        with torch.autocast("cpu", torch.bfloat16):
+            results.append(run(*inputs))
+    oracle.assert_same_values_and_gradients(*results, list(model.parameters()))
+
+
+def test_compiled_step():
+    rnn, x, h = RNN(3, 5, 2, leak=0.5), torch.randn(2, 3), torch.randn(2, 2, 5)
+    assert_close(torch.compile(rnn.step, fullgraph=True, backend="eager")(x, h), rnn.step(x, h))
+
+
+def test_compiled_module_follows_use_backend_and_trace(monkeypatch):
+    rnn, x = RNN(3, 5), torch.randn(4, 2, 3)
+    compiled = torch.compile(rnn, backend="aot_eager")
+    expected, _ = compiled(x)
+    monkeypatch.setattr("rnn_layer.kernels.cpu.recur", None)
+    with use_backend("reference"):
+        assert_close(compiled(x)[0], expected)
+        with trace(rnn) as seen:
+            compiled(x)[1].sum().backward()
+    assert_close(seen.state_grads[0, -1], torch.ones(2, 5))
+
+
+class OurCalls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = {}
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "rnn_layer":
+            self.calls[operator] = args
+        return operator(*args, **kwargs or {})
+
+
+def test_opcheck(backend):
+    with OurCalls() as seen:
+        for model in Network(noise_std=0.1), Network(segment=2), Tagger("none"):
+            model(*batch(4, 3))[0].sum().backward()
+        torch.autograd.grad(model(*batch(4, 3))[1].sum(), model.rnn.leak, create_graph=True)
+    assert len(seen.calls) == 9
+    for operator, arguments in seen.calls.items():
+        differentiable = operator._opname in (
+            "recurrence",
+            "linear_cross_entropy",
+            "elman_segments",
+        )
+        arguments = tree_map_only(
+            torch.Tensor,
+            lambda t, d=differentiable: t.detach().requires_grad_(d and t.requires_grad),
+            arguments,
+        )
+        assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
+
+
+class WithLengths(torch.nn.Module):
+    def __init__(self, module):
+        super().__init__()
+        self.module = module
+
+    def forward(self, x, hx, lengths):
+        return self.module(x, hx=hx, lengths=lengths)
+
+
+def to_onnx(model, inputs, shapes=None):
+    return torch.onnx.export(model.eval(), inputs, dynamic_shapes=shapes, verbose=False).model_proto
+
+
+def assert_runtime_agrees(proto, model, inputs):
+    session = onnxruntime.InferenceSession(proto.SerializeToString())
+    feed = {
+        given.name: value.numpy() for given, value in zip(session.get_inputs(), inputs, strict=True)
+    }
+    assert_close(tuple(map(torch.from_numpy, session.run(None, feed))), model(*inputs))
+
+
+@pytest.mark.parametrize("nonlinearity", oracle.ACTIVATIONS)
+def test_onnx_at_other_sizes(nonlinearity):
+    model = WithLengths(RNN(3, 5, 2, nonlinearity, batch_first=True, bidirectional=True))
+    free = Dim.DYNAMIC
+
+    def inputs(steps, lengths):
+        return (
+            torch.randn(len(lengths), steps, 3),
+            torch.randn(4, len(lengths), 5),
+            torch.tensor(lengths),
+        )
+
+    proto = to_onnx(model, inputs(7, [7, 2]), ({0: free, 1: free}, {1: free}, {0: free}))
+    assert [node.op_type for node in proto.graph.node].count("RNN") == 4
+    assert_runtime_agrees(proto, model, inputs(11, [3, 0, 11]))
+
+
+def test_onnx_with_ids():
+    net = ElmanNetwork(6, 5, 4, noise_std=0.1)
+    proto = to_onnx(net, (torch.randint(6, (7, 2)),), ({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},))
+    assert_runtime_agrees(proto, net, (torch.randint(6, (1, 9)),))
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "keywords"),
+    [("leak", {"leak": 0.5}, {}), ("resets", {}, {"resets": torch.ones(4, 2, dtype=torch.bool)})],
+)
+def test_onnx_refuses_by_name(name, options, keywords):
+    with pytest.raises(torch.onnx.OnnxExporterError, match=f"cannot express {name}"):
+        torch.onnx.export(
+            RNN(3, 5, **options).eval(), (torch.randn(4, 2, 3),), kwargs=keywords, verbose=False
+        )
