@@ -9,8 +9,7 @@ from torch import Tensor
 from rnn_layer import checks, onnx_export
 from rnn_layer.autograd import elman, head, noise, ranges, routing
 from rnn_layer.autograd import recurrence as layer_node
-from rnn_layer.autograd.bptt import Layer
-from rnn_layer.autograd.recurrence import Observer
+from rnn_layer.autograd.bptt import Layer, Observer
 from rnn_layer.autograd.softmax import Head
 from rnn_layer.checks import Lengths, Precision
 from rnn_layer.kernels.interface import sum_dtype
@@ -79,7 +78,8 @@ def linear_cross_entropy(
     shape = features.shape[:-1]
     options = ignore_index, reduction, label_smoothing, class_weight
     checked = _head(precision, weight, bias, targets, shape, None, *options)
-    loss = head.linear_cross_entropy(features.reshape(-1, units), *checked, precision.backend)
+    rows = features if len(shape) == 1 else features.reshape(-1, units)
+    loss = head.linear_cross_entropy(rows, *checked, precision.backend)
     return precision.summed(loss.view(shape) if reduction == "none" else loss)
 
 

@@ -13,7 +13,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-PLACES = [("reference", "cpu"), ("numba", "cpu")]
+PLACES = [("reference", "cpu"), ("numba", "cpu"), ("auto", "cpu")]
 if torch.cuda.is_available():
     PLACES += [("reference", "cuda"), ("triton", "cuda")]
 

@@ -4,7 +4,7 @@ T steps, B rows, I inputs, H units. `delta` is dL/d(drive), which is dL/dh ⊙ l
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -45,6 +45,14 @@ class PerInput(NamedTuple):
     weight_hh: Tensor | None = None
     initial: Tensor | None = None
     leak: Tensor | None = None
+
+
+class Observer(Protocol):
+    """Is shown the states of one call, and later their total gradients."""
+
+    def saw_forward(self, layer: Layer, states: Tensor, activations: Tensor | None) -> None: ...
+
+    def saw_backward(self, totals: Tensor) -> None: ...
 
 
 def project(

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from rnn_layer import kernels
 from rnn_layer.autograd import bptt, head, recurrence, routing, softmax
-from rnn_layer.autograd.bptt import Layer
+from rnn_layer.autograd.bptt import Layer, Observer
 from rnn_layer.autograd.noise import seeded_noise
-from rnn_layer.autograd.recurrence import LAYER_FIELDS, LAYER_GRADIENTS, Observer
+from rnn_layer.autograd.recurrence import LAYER_FIELDS, LAYER_GRADIENTS
 from rnn_layer.autograd.routing import Route
 from rnn_layer.autograd.scan import differentiable
 from rnn_layer.autograd.softmax import Head, HeadGradients, joined
@@ -87,29 +87,34 @@ def forward(
     network: Network, needs: Sequence[bool], observer: Observer | None = None
 ) -> tuple[Tensor, Tensor, Kept]:
     chosen = kernels.load(network.layer.backend, network.layer.x.device)
-    spans, state = network.spans(), network.layer.initial
+    spans = network.spans()
     keeps = len(spans) == 1 and any(needs)
     early = (
         _head_needs(needs) if keeps and network.head.reduction != "none" else softmax.NO_GRADIENTS
     )
-    ends, pieces, observed = [], [], []
-    for span in spans:
-        layer, part, _ = network.window(*span, state)
-        states, state, activations = bptt.forward(chosen, layer)
-        ends.append(state)
+    # Allocated up front: small survivors between the segments' buffers would fragment the heap.
+    weight, observed = network.layer.weight_hh, []
+    ends = weight.new_empty(
+        (len(spans), network.layer.x.shape[1], len(weight)), dtype=sum_dtype(weight.dtype)
+    )
+    losses = ends.new_empty(len(network.head.targets))
+    for index, span in enumerate(spans):
+        layer, part, rows = network.window(
+            *span, ends[index - 1] if index else network.layer.initial
+        )
+        states, final, activations = bptt.forward(chosen, layer)
+        ends[index] = final
         if network.per_step:
-            losses, unscaled = softmax.run(chosen, part, states.flatten(0, 1), early)
-            pieces.append(losses)
+            losses[rows], unscaled = softmax.run(chosen, part, states.flatten(0, 1), early)
         if observer is not None:
             observed.append((states, states if activations is None else activations))
     if not network.per_step:
-        losses, unscaled = softmax.run(chosen, network.head, ends[-1].to(states.dtype), early)
-        pieces.append(losses)
+        losses, unscaled = softmax.run(chosen, network.head, final.to(states.dtype), early)
     if observer is not None:
         observer.saw_forward(network.layer, *map(joined, zip(*observed, strict=True)))
     factor = softmax.reduction_factor(network.head)
-    kept = Kept(factor, torch.stack(ends), *((states, activations, *unscaled) if keeps else ()))
-    return softmax.reduce(network.head, joined(pieces), factor), ends[-1], kept
+    kept = Kept(factor, ends, *((states, activations, *unscaled) if keeps else ()))
+    return softmax.reduce(network.head, losses, factor), final, kept
 
 
 def _add(total: Tensor | None, term: Tensor | None) -> Tensor | None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rnn_layer import kernels
-from rnn_layer.autograd import routing, softmax
+from rnn_layer.autograd import routing, softmax, tiny
 from rnn_layer.autograd.routing import Route
 from rnn_layer.autograd.softmax import Head, HeadGradients
 from rnn_layer.kernels import reference
@@ -87,7 +87,7 @@ def _differentiate(ctx: Any, grad_loss: Tensor | None, *_: Any) -> tuple[Tensor 
     with routing.without_autocast():
         if found is Route.TRANSFORMED:
             grads = softmax.backward(
-                reference, head, features, grad_loss, factor, needs, chunked=False
+                reference, head, features, grad_loss, factor, needs, eager=False
             )
         elif found is Route.DIRECT:
             chosen = kernels.load(backend, features.device)
@@ -96,7 +96,7 @@ def _differentiate(ctx: Any, grad_loss: Tensor | None, *_: Any) -> tuple[Tensor 
             grads = _backward_operator(features, *head, backend, needs, grad_loss)
         else:
             unscaled = unscaled or _backward_operator(features, *head, backend, needs, None)
-            grads = softmax.backward(reference, head, features, grad_loss, factor, needs, unscaled)
+            grads = softmax.backward(reference, head, features, grad_loss, factor, needs, unscaled, eager=False)
     return *grads, *[None] * (len(ctx.needs_input_grad) - 3)
 
 
@@ -119,7 +119,7 @@ class LinearCrossEntropy(torch.autograd.Function):
 
 def composite_loss(features: Tensor, head: Head) -> Tensor:
     """The loss in plain torch. With no time loop to speed up, this serves every transform."""
-    losses, _ = softmax.run(reference, head, features, chunked=False)
+    losses, _ = softmax.run(reference, head, features, eager=False)
     return softmax.reduce(head, losses, softmax.reduction_factor(head))
 
 
@@ -133,6 +133,8 @@ def linear_cross_entropy(features: Tensor, *arguments: Any) -> Tensor:
     with routing.without_autocast():
         if found in (Route.TRANSFORMED, Route.COMPOSITE) or has_learned_targets(head):
             return composite_loss(features, head)
+        if found is Route.DIRECT and tiny.suits_head(features, head, arguments[-1]):
+            return tiny.run_head(features, head)
         # Forming the gradients beside the logits saves computing the logits twice.
         early = head.reduction != "none" and not torch.compiler.is_exporting()
         needs = [early and needed for needed in routing.wanted((features, head.weight, head.bias))]

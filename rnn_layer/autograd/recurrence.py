@@ -1,14 +1,14 @@
 """One layer's input projection and time loop, as one autograd node."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from rnn_layer import kernels
-from rnn_layer.autograd import bptt, routing
-from rnn_layer.autograd.bptt import Layer, PerInput
+from rnn_layer.autograd import bptt, routing, tiny
+from rnn_layer.autograd.bptt import Layer, Observer, PerInput
 from rnn_layer.autograd.routing import Route
 from rnn_layer.autograd.scan import differentiable
 from rnn_layer.kernels import reference
@@ -19,12 +19,6 @@ LAYER_SCHEMA = (
     " Tensor? noise, Tensor? lengths, Tensor? resets, bool reverse, str nonlinearity, str backend"
 )
 LAYER_FIELDS, LAYER_GRADIENTS = len(Layer._fields), len(PerInput._fields)
-
-
-class Observer(Protocol):
-    def saw_forward(self, layer: Layer, states: Tensor, activations: Tensor | None) -> None: ...
-
-    def saw_backward(self, totals: Tensor) -> None: ...
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -169,7 +163,7 @@ class TransformedRecurrence(torch.autograd.Function):
 
 def recurrence(*arguments: Any, observer: Observer | None = None) -> tuple[Tensor, Tensor]:
     """Every state and the final one, from the fields of `Layer`."""
-    found = routing.route(arguments)
+    layer, found = Layer(*arguments), routing.route(arguments)
     if observer is not None and found is not Route.DIRECT:
         raise RuntimeError("trace needs eager tensors: it cannot see into torch.func or an export")
     with routing.without_autocast():
@@ -178,12 +172,14 @@ def recurrence(*arguments: Any, observer: Observer | None = None) -> tuple[Tenso
         elif found is Route.TRANSFORMED:
             output = TransformedRecurrence.apply(*arguments)
         elif found is Route.COMPOSITE:
-            output = bptt.forward(reference, Layer(*arguments))
+            output = bptt.forward(reference, layer)
+        elif tiny.suits_layer(layer):
+            return tiny.run_layer(layer, observer)
         elif any(routing.wanted(arguments[:LAYER_GRADIENTS])):
             output = Recurrence.apply(*arguments, observer)
         else:
             output = _forward(*arguments)
     states, final, activations = output
     if observer is not None:
-        observer.saw_forward(Layer(*arguments), states, activations)
+        observer.saw_forward(layer, states, activations)
     return states, final

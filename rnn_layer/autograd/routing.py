@@ -66,6 +66,11 @@ def backward_route(values: Iterable[Any]) -> Route:
     return Route.TRANSFORMED if found is Route.COMPOSITE else found
 
 
+def frees_graph() -> bool:
+    """This runs in a backward pass that was not asked to retain its graph."""
+    return not torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 def wanted(values: Sequence[Any]) -> list[bool]:
     """Which of the values a backward pass will owe a gradient."""
     recording = torch.is_grad_enabled()

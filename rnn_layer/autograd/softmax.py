@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rnn_layer.autograd import routing
 from rnn_layer.kernels.interface import Kernels, Targets, sum_dtype
 from rnn_layer.kernels.timeline import masked
 
@@ -20,7 +21,7 @@ class Head(NamedTuple):
 
     weight: Tensor
     bias: Tensor | None
-    targets: Tensor  # ids (N,) or probabilities (N, V)
+    targets: Tensor  # ids (N,), in range in every row, or probabilities (N, V)
     mask: Tensor | None  # (N,): the rows that count
     class_weight: Tensor | None
     label_smoothing: float
@@ -40,8 +41,7 @@ class HeadGradients(NamedTuple):
 def _weight_of_targets(head: Head) -> Tensor | None:
     if head.class_weight is None or head.targets.is_floating_point():
         return None
-    ids = head.targets if head.mask is None else head.targets.where(head.mask, 0)
-    return head.class_weight[ids]
+    return head.class_weight[head.targets]
 
 
 def _distribution(head: Head) -> Targets:
@@ -90,12 +90,15 @@ def run(
     features: Tensor,
     needs: Sequence[bool] = NO_GRADIENTS,
     scale: Tensor | None = None,
-    chunked: bool = True,
+    eager: bool = True,
 ) -> tuple[Tensor, HeadGradients]:
-    """Each row's loss, and the gradients of Σ_n scale_n loss_n that `needs` asks for."""
+    """Each row's loss, and the gradients of Σ_n scale_n loss_n that `needs` asks for.
+
+    `eager` is False when autograd or a compiler follows the work, which then runs in one piece.
+    """
     weight, rows = head.weight, features.shape[0]
     chunks = [(head, features, scale)]
-    if chunked and rows * weight.shape[0] * weight.element_size() > kernels.CHUNK_BYTES:
+    if eager and rows * weight.shape[0] * weight.element_size() > kernels.CHUNK_BYTES:
         most = max(1, kernels.CHUNK_BYTES // (weight.shape[0] * weight.element_size()))
         count = -(-rows // most)
         size = -(-rows // count)
@@ -132,13 +135,16 @@ def backward(
     factor: Tensor,
     needs: Sequence[bool],
     unscaled: HeadGradients | None = None,
-    chunked: bool = True,
+    eager: bool = True,
 ) -> HeadGradients:
     """The head's gradients. `unscaled` are those of the summed losses, if forward formed them."""
     if head.reduction == "none":
-        return run(kernels, head, features, needs, grad_loss, chunked)[1]
+        return run(kernels, head, features, needs, grad_loss, eager)[1]
     if unscaled is None:
-        unscaled = run(kernels, head, features, needs, None, chunked)[1]
+        unscaled = run(kernels, head, features, needs, None, eager)[1]
     # 1 / N and a loss scale arrive last and together, or half precision would underflow.
     scale = grad_loss * factor
-    return HeadGradients(*(None if g is None else g.to(scale.dtype) * scale for g in unscaled))
+    # A pass that frees its graph is the last reader of what forward formed.
+    reusable = eager and routing.frees_graph()
+    times = Tensor.mul_ if reusable else Tensor.mul
+    return HeadGradients(*(None if g is None else times(g.to(scale.dtype), scale) for g in unscaled))

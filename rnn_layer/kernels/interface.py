@@ -26,7 +26,7 @@ def negligible(dtype: torch.dtype) -> float:
 class Targets(NamedTuple):
     """The weighted target distribution of each row: y = mass * one_hot(ids) + spread."""
 
-    ids: Tensor | None  # (N,) int64; None leaves the first term out
+    ids: Tensor | None  # (N,) int64, in range even in masked rows; None leaves the first term out
     mass: Tensor | None  # (N,); None is 1
     spread: Tensor | None  # (V,) or (N, V); None is 0
 

@@ -190,7 +190,7 @@ def cross_entropy(
     # L = -Σ_j y_j log ŷ_j
     losses = total = log_p.new_zeros(log_p.shape[0])
     if ids is not None:
-        ids = masked(ids.unsqueeze(1), mask)
+        ids = ids.unsqueeze(1)
         total = mass = total + 1 if mass is None else mass
         losses = -mass * log_p.gather(1, ids).squeeze(1)
     if spread is not None:

@@ -5,6 +5,6 @@ from rnn_layer.kernels.cpu.one_hot import look_up, sum_by_id
 from rnn_layer.kernels.cpu.products import linear, outer
 from rnn_layer.kernels.cpu.softmax import cross_entropy
 
-CHUNK_BYTES = 32 << 20
+CHUNK_BYTES = 48 << 20
 
 __all__ = ["bptt", "cross_entropy", "linear", "look_up", "outer", "recur", "scan", "sum_by_id"]

@@ -40,8 +40,9 @@ from rnn_layer.kernels.cpu.tile import (
     new_indices,
     new_sums,
     new_table,
+    no_indices,
     pack_columns,
-    pack_row,
+    pack_rows,
     share,
     tile_height,
 )
@@ -127,10 +128,8 @@ def _run(jobs: Any, thread: int, threads: int) -> None:
     for j in range(first, last, lanes):
         write(zeros + j, zero)
     if job.weight_column == 1:
-        for k in range(units):
-            line = job.panels + (first * units + k * width)
-            source = job.weight + (k * job.weight_step + first)
-            pack_row(line, source, last - first, width, units * width)
+        target, source = job.panels + first * units, job.weight + first
+        pack_rows(target, source, job.weight_step, no_indices(), units, last - first, width)
     else:
         for j in range(first, last, width):
             source = job.weight + j * job.weight_column

@@ -10,7 +10,6 @@ from torch import Tensor
 from rnn_layer.kernels import reference
 from rnn_layer.kernels.cpu.runtime import dense, empty, in_memory, launch, parts_for, workspace
 from rnn_layer.kernels.cpu.simd import (
-    TILE_ROWS,
     TILE_VECTORS,
     VECTOR_BYTES,
     Flags,
@@ -31,15 +30,15 @@ from rnn_layer.kernels.cpu.tile import (
     new_sums,
     new_table,
     pack_columns,
-    pack_row,
+    pack_rows,
     share,
     tile_height,
 )
 
 BY_ROWS, BY_COLUMNS, BY_DEPTH = range(3)
 COLUMN_BYTES = 2048  # so that a packed block of the right operand stays in the second-level cache
-LEFT_PANEL = TILE_ROWS * DEPTH_BLOCK + 16  # with room for the vector that `pack_row` overruns by
-SCRATCH_BYTES = DEPTH_BLOCK * COLUMN_BYTES + ROW_BLOCK // TILE_ROWS * LEFT_PANEL * 8
+LEFT_PITCH = ROW_BLOCK + 16  # an odd number of cache lines
+SCRATCH_BYTES = DEPTH_BLOCK * (COLUMN_BYTES + LEFT_PITCH * 8)
 WORK_PER_THREAD = 1 << 19
 FEWEST_ROWS = 4  # below this, packing the other operand costs more than the product
 SMALLEST_WORK = 1 << 17  # below this, torch is done before a launch would be
@@ -88,7 +87,7 @@ def _multiply(jobs: Any, thread: int, threads: int) -> None:
 
     for part in range(thread, job.parts, threads):
         panels = job.scratch + part * (SCRATCH_BYTES // itemsize)
-        left_panels = panels + DEPTH_BLOCK * block
+        left_block = panels + DEPTH_BLOCK * block
         out = job.out
         top, bottom, first, last, near, far = 0, job.rows, 0, job.columns, 0, job.depth
         if job.split == BY_ROWS:
@@ -116,9 +115,8 @@ def _multiply(jobs: Any, thread: int, threads: int) -> None:
                 start = step
                 depth, step = _pick(steps, DEPTH_BLOCK, job.step_mask, start, far)
                 if job.right_column == 1:
-                    for k in range(depth):
-                        source = job.right + (steps[k] * job.right_step + column)
-                        pack_row(panels + k * width, source, columns, width, depth * width)
+                    source = job.right + column
+                    pack_rows(panels, source, job.right_step, steps, depth, columns, width)
                 else:
                     for j in range(0, columns, width):
                         source = job.right + ((column + j) * job.right_column + start)
@@ -129,13 +127,13 @@ def _multiply(jobs: Any, thread: int, threads: int) -> None:
                 while row < bottom:
                     height, row = _pick(rows, ROW_BLOCK, job.row_mask, row, bottom)
                     if job.left_row == 1 and not job.row_mask:
-                        left_step = TILE_ROWS
-                        for k in range(depth):
-                            source = job.left + (steps[k] * job.left_step + rows[0])
-                            line = left_panels + k * TILE_ROWS
-                            pack_row(line, source, height, TILE_ROWS, LEFT_PANEL)
+                        # A copy, because steps a power of two apart would share a few cache sets.
+                        left_step, source = LEFT_PITCH, job.left + rows[0]
+                        pack_rows(
+                            left_block, source, job.left_step, steps, depth, height, left_step
+                        )
                         for i in range(height):
-                            lefts[i] = left_panels + (i // TILE_ROWS * LEFT_PANEL + i % TILE_ROWS)
+                            lefts[i] = left_block + i
                     else:
                         left_step = job.left_step
                         for i in range(height):

@@ -161,6 +161,11 @@ def _madvise() -> Any:
     )
 
 
+# glibc returns freed memory to the system at once, unless it has seen a larger block come and go.
+# Without this untouched one, each call on a few megabytes spends half its time on page faults.
+torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
+
+
 def empty(like: Tensor, shape: Sequence[int]) -> Tensor:
     """A new tensor, on huge pages if it is large: faulting in small ones can outlast a kernel."""
     tensor = like.new_empty(shape)

@@ -11,8 +11,10 @@ from rnn_layer.kernels.cpu.simd import (
     Flags,
     Integers,
     Reals,
+    inlined,
     lanes_of,
     load,
+    on_stack,
     padded,
     store,
     zeros_like,
@@ -21,6 +23,9 @@ from rnn_layer.kernels.cpu.tile import share
 from rnn_layer.kernels.interface import Targets
 
 WORK_PER_THREAD = 1 << 14
+BLOCK_ROWS, BLOCK_LOGITS = 64, 4096
+
+_per_row = on_stack(BLOCK_ROWS, lambda reals: reals)
 
 
 class Softmax(NamedTuple):
@@ -38,57 +43,76 @@ class Softmax(NamedTuple):
     parts: int
 
 
+@inlined
+def _apart(turn: int, count: int) -> int:
+    """Every fourth row first, and so on: a load stalls if it overlaps a recent partial store."""
+    return turn if count < BLOCK_ROWS else turn * 4 % BLOCK_ROWS + turn * 4 // BLOCK_ROWS
+
+
 def _run(jobs: Any, thread: int, threads: int) -> None:
     job = jobs[0]
     classes, lanes, zero = job.classes, lanes_of(job.logits), zeros_like(job.logits)
-    for row in range(
-        share(job.mask, job.rows, thread, threads), share(job.mask, job.rows, thread + 1, threads)
-    ):
-        z, spread = job.logits + row * classes, job.spread + row * job.spread_row
-        if job.mask and not job.mask[row]:
-            job.losses[row] = 0
+    top = share(job.mask, job.rows, thread, threads)
+    bottom = share(job.mask, job.rows, thread + 1, threads)
+    # Each pass covers several short rows, so that they overlap in the processor.
+    block = max(1, min(BLOCK_ROWS, BLOCK_LOGITS // classes))
+    peaks, masses = _per_row(job.logits), _per_row(job.logits)
+    totals, normalisers = _per_row(job.logits), _per_row(job.logits)
+    for start in range(top, bottom, block):
+        count = min(block, bottom - start)
+        for i in range(count):
+            row = start + i
+            z, highest = job.logits + row * classes, padded(zero, 0)
             for j in range(0, classes, lanes):
-                store(z + j, classes - j, zero)
-            continue
+                highest = elementary.maximum(padded(load(z + j, classes - j), classes - j), highest)
+            peaks[i], masses[i], job.losses[row] = elementary.max_lanes(highest), 0, 0
+            if job.ids:
+                masses[i] = job.mass[row] if job.mass else 1
+                job.losses[row] = masses[i] * (peaks[i] - z[job.ids[row]])
 
-        peaks = padded(zero, 0)
-        for j in range(0, classes, lanes):
-            peaks = elementary.maximum(padded(load(z + j, classes - j), classes - j), peaks)
-        peak = elementary.max_lanes(peaks)
-
-        # L = -Σ_j y_j log ŷ_j = (Σ_j y_j) log Σ_j exp(z_j) - Σ_j y_j z_j, with z shifted by its peak
-        mass, target_logit = 0.0, 0.0
-        if job.ids:
-            mass = job.mass[row] if job.mass else 1.0
-            target_logit = mass * (z[job.ids[row]] - peak)
-        exps, spreads, spread_logits = zero, zero, zero
-        for j in range(0, classes, lanes):
-            shifted = padded(load(z + j, classes - j), classes - j) - peak
+        # L = -Σ_j y_j log ŷ_j = (Σ_j y_j) log Σ_j exp(z_j) - Σ_j y_j z_j, for z shifted by its peak
+        for turn in range(count):
+            i = _apart(turn, count)
+            row = start + i
+            z, spread = job.logits + row * classes, job.spread + row * job.spread_row
+            exps, spreads, spread_logits = zero, zero, zero
+            for j in range(0, classes, lanes):
+                shifted = padded(load(z + j, classes - j), classes - j) - peaks[i]
+                if job.spread:
+                    y = load(spread + j, classes - j)
+                    spreads += y
+                    spread_logits += elementary.weighted(y, shifted)
+                e = elementary.exp(shifted)
+                exps += e
+                store(z + j, classes - j, e)
+            totals[i], normalisers[i] = masses[i], elementary.sum_lanes(exps)
             if job.spread:
-                y = load(spread + j, classes - j)
-                spreads += y
-                spread_logits += elementary.weighted(y, shifted)
-            e = elementary.exp(shifted)
-            exps += e
-            store(z + j, classes - j, e)
-        total, normaliser = mass + elementary.sum_lanes(spreads), elementary.sum_lanes(exps)
-        job.losses[row] = (
-            total * math.log(normaliser) - target_logit - elementary.sum_lanes(spread_logits)
-        )
-        if not job.with_gradient:
-            continue
+                totals[i] += elementary.sum_lanes(spreads)
+                job.losses[row] -= elementary.sum_lanes(spread_logits)
 
         # (1)  dL/dz = (Σ_j y_j) ŷ - y
-        scale = job.scale[row] if job.scale else 1.0
-        factor = scale * total / normaliser
-        at_target = factor * z[job.ids[row]] - scale * mass if job.ids else 0.0
-        for j in range(0, classes, lanes):
-            gradient = load(z + j, classes - j) * factor
-            if job.spread:
-                gradient -= load(spread + j, classes - j) * scale
-            store(z + j, classes - j, gradient)
-        if job.ids:  # from unrounded terms, because they nearly cancel on a confident row
-            z[job.ids[row]] = at_target - (scale * spread[job.ids[row]] if job.spread else 0.0)
+        for turn in range(count):
+            i = _apart(turn, count)
+            row = start + i
+            z, spread = job.logits + row * classes, job.spread + row * job.spread_row
+            if job.mask and not job.mask[row]:
+                job.losses[row] = 0
+                for j in range(0, classes, lanes):
+                    store(z + j, classes - j, zero)
+                continue
+            job.losses[row] += totals[i] * math.log(normalisers[i])
+            if not job.with_gradient:
+                continue
+            scale = job.scale[row] if job.scale else 1.0
+            factor = scale * totals[i] / normalisers[i]
+            at_target = factor * z[job.ids[row]] - scale * masses[i] if job.ids else 0.0
+            for j in range(0, classes, lanes):
+                gradient = load(z + j, classes - j) * factor
+                if job.spread:
+                    gradient -= load(spread + j, classes - j) * scale
+                store(z + j, classes - j, gradient)
+            if job.ids:  # from unrounded terms, because they nearly cancel on a confident row
+                z[job.ids[row]] = at_target - (scale * spread[job.ids[row]] if job.spread else 0.0)
 
 
 def cross_entropy(

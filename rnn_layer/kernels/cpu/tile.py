@@ -27,6 +27,7 @@ from rnn_layer.kernels.cpu.simd import (
     load,
     nothing,
     on_stack,
+    prefetch,
     read,
     splat,
     suffix,
@@ -37,10 +38,16 @@ from rnn_layer.kernels.cpu.simd import (
 SUM_BLOCK = 128  # longer runs of additions lose more to rounding than torch's products do
 ROW_BLOCK = 16 * TILE_ROWS
 DEPTH_BLOCK = 256
+PREFETCH_ROWS = 8
 
 new_sums = on_stack(TILE_ROWS * TILE_VECTORS * VECTOR_BYTES // 8, lambda reals: reals)
 new_table = on_stack(ROW_BLOCK, PointerType)
 new_indices = on_stack(max(ROW_BLOCK, DEPTH_BLOCK), lambda _: PointerType(types.int64))
+
+
+@emits(lambda: PointerType(types.int64))
+def no_indices(builder: ir.IRBuilder) -> ir.Value:
+    return I64.as_pointer()(None)
 
 
 @emits(nothing)
@@ -141,14 +148,27 @@ def pack_columns(panel: Reals, source: Reals, stride: int, depth: int, columns: 
                 panel[k * width + i] = source[i * stride + k]
 
 
-@inlined
-def pack_row(line: Reals, source: Reals, columns: int, width: int, panel_size: int) -> None:
-    """Spread one contiguous row over panels of `width`. It may write one vector too far."""
-    lanes = lanes_of(line)
-    for start in range(0, columns, width):
-        for j in range(0, min(width, columns - start), lanes):
-            write(line + j, load(source + (start + j), columns - start - j))
-        line += panel_size
+@helper
+def pack_rows(
+    panels: Reals,
+    source: Reals,
+    stride: int,
+    picked: Integers,
+    depth: int,
+    columns: int,
+    width: int,
+) -> None:
+    """Fill panels of `width` from contiguous rows, `stride` apart: the picked ones, or else all."""
+    lanes = lanes_of(panels)
+    for k in range(depth):
+        later = min(k + PREFETCH_ROWS, depth - 1)
+        row = source + (picked[k] if picked else k) * stride
+        coming = source + (picked[later] if picked else later) * stride
+        for start in range(0, columns, width):
+            line = panels + (start * depth + k * width)
+            for j in range(start, min(start + width, columns), lanes):
+                prefetch(coming + j)
+                write(line + (j - start), load(row + j, columns - j))
 
 
 @inlined
