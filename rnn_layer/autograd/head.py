@@ -96,7 +96,9 @@ def _differentiate(ctx: Any, grad_loss: Tensor | None, *_: Any) -> tuple[Tensor 
             grads = _backward_operator(features, *head, backend, needs, grad_loss)
         else:
             unscaled = unscaled or _backward_operator(features, *head, backend, needs, None)
-            grads = softmax.backward(reference, head, features, grad_loss, factor, needs, unscaled, eager=False)
+            grads = softmax.backward(
+                reference, head, features, grad_loss, factor, needs, unscaled, eager=False
+            )
     return *grads, *[None] * (len(ctx.needs_input_grad) - 3)
 
 

@@ -147,4 +147,6 @@ def backward(
     # A pass that frees its graph is the last reader of what forward formed.
     reusable = eager and routing.frees_graph()
     times = Tensor.mul_ if reusable else Tensor.mul
-    return HeadGradients(*(None if g is None else times(g.to(scale.dtype), scale) for g in unscaled))
+    return HeadGradients(
+        *(None if g is None else times(g.to(scale.dtype), scale) for g in unscaled)
+    )

@@ -58,12 +58,21 @@ def run_layer(layer: Layer, observer: Observer | None) -> tuple[Tensor, Tensor]:
 
 def suits_head(features: Tensor, head: Head, backend: str) -> bool:
     # Stock code reads ignored rows, and divides by a total weight of zero.
-    if backend != "auto" or head.mask is not None or head.class_weight is not None or not features.is_cpu:
+    if (
+        backend != "auto"
+        or head.mask is not None
+        or head.class_weight is not None
+        or not features.is_cpu
+    ):
         return False
     rows, (classes, units) = len(features), head.weight.shape
-    return 0 < rows < 4 or (0 < rows * classes <= FEW_LOGITS and rows * classes * units <= SMALL_WORK)
+    return 0 < rows < 4 or (
+        0 < rows * classes <= FEW_LOGITS and rows * classes * units <= SMALL_WORK
+    )
 
 
 def run_head(features: Tensor, head: Head) -> Tensor:
     logits = F.linear(features, head.weight, head.bias)
-    return F.cross_entropy(logits, head.targets, reduction=head.reduction, label_smoothing=head.label_smoothing)
+    return F.cross_entropy(
+        logits, head.targets, reduction=head.reduction, label_smoothing=head.label_smoothing
+    )

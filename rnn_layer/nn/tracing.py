@@ -25,6 +25,8 @@ class Record:
         self.states = states.detach()
         self.activations = self.states if activations is None else activations.detach()
         self.weight_hh = layer.weight_hh.detach().clone()  # an optimiser will change the original
+        assert layer.weight_ih is not None
+        self.weight_ih = layer.weight_ih.detach()
         self.leak = None if layer.leak is None else layer.leak.detach().clone()
         self.timeline, self.nonlinearity, self.backend = (
             layer.timeline,

@@ -1,0 +1,1 @@
+"""Data sources, one to a file, and the batching that they share."""
