@@ -2,11 +2,12 @@
 data: Conllu
 model:
   hidden_size: 192
-  embedding_size: 96
+  embedding_size: 128
   num_layers: 2
   bidirectional: true
-  dropout: 0.3
+  nonlinearity: relu # 0.2 points above tanh on the development set
+  dropout: 0.4 # with less of this and of decay, the validation loss rises from the seventh epoch
+  weight_decay: 0.3
   learning_rate: 3e-3
-  weight_decay: 0.1
 trainer:
-  max_epochs: 12
+  max_epochs: 14

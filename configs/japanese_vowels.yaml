@@ -1,5 +1,6 @@
 # JapaneseVowels. Make the archives with experiments.japanese_vowels, then give --data.path and
-# --data.test_path.
+# --data.test_path. The 27 held-out sequences cannot rank settings, so these come from three-fold
+# cross-validation within the training file.
 data:
   class_path: Arrays
   init_args:
@@ -7,9 +8,7 @@ data:
 model:
   hidden_size: 128
   bidirectional: true
-  leak: 0.2 # the final states then average over the utterance
-  noise_std: 0.5
   dropout: 0.2
   weight_decay: 0.1
 trainer:
-  max_steps: 1500
+  max_steps: 1000

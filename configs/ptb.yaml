@@ -10,7 +10,7 @@ model:
   dropout: 0.35
   weight_dropout: 0.2
   learning_rate: 3e-3
-  weight_decay: 0.2 # the model overfits long before it runs out of capacity
+  weight_decay: 0.2 # with both dropouts, against overfitting
 trainer:
   max_epochs: 13
   gradient_clip_val: 0.25

@@ -2,7 +2,9 @@
 data: TemporalOrder
 model:
   hidden_size: 64
-  recurrent_init: orthogonal # so that the markers' gradient survives the way back
-  learning_rate: 1e-3
+  # Together these pass the markers' gradient back undiminished. Orthogonal tanh fails at 200 steps.
+  nonlinearity: relu
+  recurrent_init: identity
+  learning_rate: 1e-3 # an error in the weights is raised to the power of the length
 trainer:
-  max_steps: 4000
+  max_steps: 6000

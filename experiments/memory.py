@@ -27,6 +27,6 @@ def _measure(
 def peak(
     prepare: Callable[..., Callable[[], Any]], small: tuple[Any, ...], large: tuple[Any, ...]
 ) -> float:
-    """MB above the baseline while `prepare(*large)()` runs, after a small run has loaded the code."""
+    """MB above the baseline while `prepare(*large)()` runs, after a small run to warm up."""
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         return pool.apply(_measure, (prepare, small, large))

@@ -78,9 +78,9 @@ class _System(NamedTuple):
 
 
 def spectral_radius(matrix: Tensor) -> Tensor:
-    """The largest modulus among the eigenvalues of each matrix (..., H, H); NaN if it is not finite.
+    """The largest modulus of an eigenvalue of each matrix (..., H, H); NaN if it is not finite.
 
-    >>> spectral_radius(torch.tensor([[0.0, -2.0], [2.0, 0.0]]))
+    >>> spectral_radius(torch.tensor([[0.0, -2.0], [2.0, 0.0]])).round(decimals=4)
     tensor(2.)
     """
     if matrix.dim() < 2 or matrix.shape[-1] != matrix.shape[-2]:
@@ -113,7 +113,7 @@ def lyapunov_exponents(
     warmup: int = 0,
     layer: int = 0,
 ) -> Tensor:
-    """The `count` largest exponents (B, count), in nats a step, along time-major x (T, B, I) or ids.
+    """The `count` largest exponents (B, count), in nats a step, along x (T, B, I) or ids (T, B).
 
     >>> exponents = lyapunov_exponents(RNN(3, 8), torch.randn(200, 1, 3), count=2, warmup=20)
     >>> bool(exponents.max() < 0)  # a fresh layer forgets
@@ -166,7 +166,7 @@ def fixed_points(
     iterations: int = 200,
     layer: int = 0,
 ) -> FixedPoints:
-    """Find stable and unstable fixed points under a constant input x (I,) or id, from guesses (B, H).
+    """Find fixed points, stable or not, under a constant input (I,) or id, from guesses (B, H).
 
     >>> found = fixed_points(RNN(3, 8), torch.zeros(3), torch.randn(16, 8))
     >>> found.stable.tolist()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rnn_layer.autograd import ranges, routing
-from rnn_layer.kernels import chosen_backend, working_dtype
+from rnn_layer.kernels import plan
 from rnn_layer.kernels.interface import NONLINEARITIES, sum_dtype
 from rnn_layer.kernels.timeline import Timeline
 
@@ -23,17 +23,17 @@ class Precision(NamedTuple):
     """The back end, device and dtypes of one call. They follow from a weight and from autocast."""
 
     backend: str
-    device: torch.device
-    given: torch.dtype | None  # what inputs must be; under autocast, None
     working: torch.dtype
     result: torch.dtype
+    given: torch.dtype | None  # what inputs must be; under autocast, None
+    device: torch.device
 
     @classmethod
     def of(cls, weight: Tensor) -> "Precision":
         if torch.compiler.is_dynamo_compiling():
             import rnn_layer.autograd.dynamo  # noqa: F401
 
-        backend, device, dtype = chosen_backend(), weight.device, weight.dtype
+        device, dtype = weight.device, weight.dtype
         if dtype not in _REALS:
             raise TypeError(
                 f"weights must be float32, float64, bfloat16 or float16, but got {dtype}"
@@ -42,8 +42,8 @@ class Precision(NamedTuple):
             kind = device.type
             if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
                 result = torch.get_autocast_dtype(kind)
-                return cls(backend, device, None, working_dtype(backend, device, result), result)
-        return cls(backend, device, dtype, working_dtype(backend, device, dtype), dtype)
+                return cls(*plan(device, result), result, None, device)
+        return cls(*plan(device, dtype), dtype, dtype, device)
 
     def check(self, name: str, tensor: Any, shape: Sequence[int] | None = None) -> None:
         require_tensor(name, tensor, self.device, shape)
@@ -129,7 +129,8 @@ def require_leak(leak: Tensor | float, units: int) -> None:
             raise ValueError(f"leak {leak} is out of range: it must be above 0 and at most 1")
     elif leak.shape != (units,) or not leak.is_floating_point():
         raise ValueError(
-            f"leak must hold floats and have shape ({units},), but has {leak.dtype} and {tuple(leak.shape)}"
+            f"leak must hold floats and have shape ({units},), but has {leak.dtype} and "
+            f"{tuple(leak.shape)}"
         )
 
 
@@ -179,7 +180,8 @@ def timeline(
         lengths = torch.tensor(lengths, dtype=None if len(lengths) else torch.int64, device="cpu")
     if lengths.shape != (rows,):
         raise ValueError(
-            f"lengths must have shape ({rows},), one for each sequence, but got {tuple(lengths.shape)}"
+            f"lengths must have shape ({rows},), one for each sequence, but got "
+            f"{tuple(lengths.shape)}"
         )
     lengths = integers("lengths", lengths)
     if not routing.in_onnx_export():

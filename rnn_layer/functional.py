@@ -177,7 +177,8 @@ def elman_layer(
     are_ids = not x.is_floating_point()
     if x.dim() != 3 - are_ids or (not are_ids and x.shape[2] != inputs):
         raise RuntimeError(
-            f"x must hold floats (T, B, {inputs}) or ids (T, B), but has {x.dtype} and shape {tuple(x.shape)}"
+            f"x must hold floats (T, B, {inputs}) or ids (T, B), but has {x.dtype} and shape "
+            f"{tuple(x.shape)}"
         )
     x = checks.integers("x", x) if are_ids else precision.operand("x", x)
     weight_ih = precision.operand("weight_ih", weight_ih, (units, inputs))
@@ -248,7 +249,8 @@ def _head(
     mask = None if real is None else real.reshape(-1)
     if targets.shape != ((*shape, classes) if targets.is_floating_point() else shape):
         raise RuntimeError(
-            f"targets must be integer ids {tuple(shape)} or float probabilities {(*shape, classes)}, "
+            f"targets must be integer ids {tuple(shape)} or float probabilities "
+            f"{(*shape, classes)}, "
             f"but have {targets.dtype} and shape {tuple(targets.shape)}"
         )
     if targets.is_floating_point():

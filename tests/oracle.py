@@ -15,8 +15,8 @@ ACTIVATIONS = {
 
 
 def recurrence(
-    drive, weight, h0=None, *, nonlinearity="tanh", leak=1.0, lengths=None, resets=None, reverse=False,
-    project=lambda x: x, seen=None,
+    drive, weight, h0=None, *, nonlinearity="tanh", leak=1.0, lengths=None, resets=None,
+    reverse=False, project=lambda x: x, seen=None,
 ):  # fmt: skip
     steps, rows, units = *drive.shape[:2], len(weight)
     zero = weight.new_zeros(units)

@@ -209,7 +209,12 @@ def _fake_segments_forward(*arguments: Any) -> tuple[Tensor, ...]:
     (steps, rows), weight = network.layer.x.shape[:2], network.layer.weight_hh
     final = weight.new_empty((rows, weight.shape[0]), dtype=sum_dtype(weight.dtype))
     loss, factor = head.fake_loss(network.head)
-    return loss, final, factor, final.new_empty(((steps - 1) // network.segment + 1, *final.shape))
+    return (
+        loss,
+        final,
+        factor,
+        final.new_empty(((steps - 1) // (network.segment or steps) + 1, *final.shape)),
+    )
 
 
 def _segments_backward(*arguments: Any) -> list[Tensor | None]:
@@ -218,7 +223,10 @@ def _segments_backward(*arguments: Any) -> list[Tensor | None]:
     return recurrence.like_inputs(grads, _differentiable_inputs(arguments))
 
 
-_SCHEMA = f"{recurrence.LAYER_SCHEMA}, {head.HEAD_SCHEMA}, bool per_step, Tensor? seed, float noise_std, int segment"
+_SCHEMA = (
+    f"{recurrence.LAYER_SCHEMA}, {head.HEAD_SCHEMA}, bool per_step, Tensor? seed, float "
+    "noise_std, int segment"
+)
 _segments = routing.operator(
     "elman_segments",
     f"({_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor)",

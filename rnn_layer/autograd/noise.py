@@ -9,7 +9,7 @@ from rnn_layer.autograd import routing
 from rnn_layer.autograd.routing import Route
 
 BLOCK_ELEMENTS = 1 << 16
-_BATCHED_GRADS = torch._C.DispatchKeySet(torch._C._parse_dispatch_key("VmapMode"))
+_BATCHED_GRADS = torch._C.DispatchKeySet(torch._C._parse_dispatch_key("VmapMode"))  # type: ignore[arg-type]
 
 
 def new_seed() -> Tensor:
@@ -47,7 +47,10 @@ _operator = torch.library.custom_op(
     "rnn_layer::seeded_noise",
     _draw,
     mutates_args=(),
-    schema="(Tensor seed, Tensor like, SymInt steps, SymInt rows, SymInt start, SymInt stop, float std) -> Tensor",
+    schema=(
+        "(Tensor seed, Tensor like, SymInt steps, SymInt rows, SymInt start, SymInt stop, "
+        "float std) -> Tensor"
+    ),
 )
 _operator.register_fake(_fake)
 

@@ -85,7 +85,7 @@ def _differentiate(
     ctx: Any,
     grad_states: Tensor | None,
     grad_final: Tensor | None,
-    _: Any,
+    *_: Any,
     observer: Observer | None = None,
 ) -> tuple[Tensor | None, ...]:
     *inputs, states, activations = routing.saved(ctx)
@@ -132,7 +132,7 @@ class Recurrence(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
-        return _differentiate(ctx, *grads, ctx.observer)
+        return _differentiate(ctx, *grads, observer=ctx.observer)
 
 
 class TransformedRecurrence(torch.autograd.Function):

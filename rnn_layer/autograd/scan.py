@@ -109,7 +109,7 @@ def scan(*arguments: Any, backend: str) -> tuple[Tensor, Tensor]:
     if routing.route(tensors) is not Route.COMPOSITE:
         return LinearScan.apply(*tensors, *timeline, backend)
     if routing.in_forward_mode():
-        return reference.scan(*arguments, flush=False)
+        return functools.partial(reference.scan, flush=False)(*arguments)
     return _operator(*tensors, *timeline, backend)
 
 

@@ -62,7 +62,7 @@ def _distribution(head: Head) -> Targets:
 
 
 def reduction_factor(head: Head) -> Tensor:
-    """What the sum of the losses is multiplied by: 1 / N for a mean, and 0 for a mean of nothing."""
+    """The factor on the sum of the losses: 1 / N for a mean, and 0 for a mean of nothing."""
     dtype, weights = sum_dtype(head.weight.dtype), _weight_of_targets(head)
     if head.reduction != "mean":
         return head.weight.new_ones((), dtype=dtype)

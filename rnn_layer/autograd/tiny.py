@@ -9,7 +9,7 @@ from torch import Tensor
 from rnn_layer.autograd import bptt
 from rnn_layer.autograd.bptt import Layer, Observer
 from rnn_layer.autograd.softmax import Head
-from rnn_layer.kernels import reference
+from rnn_layer.kernels import is_automatic, reference
 
 SMALL_WORK = 1 << 22  # multiply-adds
 FEW_LOGITS = 1 << 15
@@ -19,7 +19,7 @@ def suits_layer(layer: Layer) -> bool:
     steps, weight = layer.x.shape[0], layer.weight_hh
     if (
         steps > 4
-        or layer.backend != "auto"
+        or not is_automatic(layer.backend)
         or layer.lengths is not None
         or layer.resets is not None
     ):
@@ -59,7 +59,7 @@ def run_layer(layer: Layer, observer: Observer | None) -> tuple[Tensor, Tensor]:
 def suits_head(features: Tensor, head: Head, backend: str) -> bool:
     # Stock code reads ignored rows, and divides by a total weight of zero.
     if (
-        backend != "auto"
+        not is_automatic(backend)
         or head.mask is not None
         or head.class_weight is not None
         or not features.is_cpu

@@ -5,6 +5,7 @@ import functools
 import importlib
 import threading
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import cast
 
 import torch
@@ -12,6 +13,7 @@ import torch
 from rnn_layer.kernels.interface import Kernels
 
 _MODULES = {"reference": "reference", "numba": "cpu", "triton": "cuda"}
+_ROUNDING = " with bfloat16 products"
 
 
 class _Choice(threading.local):
@@ -40,24 +42,29 @@ def use_backend(name: str) -> Iterator[None]:
         _choice.name = outer
 
 
-def chosen_backend() -> str:
-    return _choice.name
+def plan(device: torch.device, dtype: torch.dtype) -> tuple[str, torch.dtype]:
+    """The back end, as `load` takes it, and the dtype in which it computes a result of `dtype`."""
+    backend = _choice.name
+    if dtype.itemsize > 2 or device.type != "cpu" or backend not in ("auto", "numba"):
+        return backend, dtype
+    return backend + _ROUNDING if dtype == torch.bfloat16 else backend, torch.float32
 
 
-def working_dtype(backend: str, device: torch.device, dtype: torch.dtype) -> torch.dtype:
-    """The dtype in which to compute a result of `dtype`. Numba widens half precision."""
-    widens = dtype.itemsize == 2 and backend in ("auto", "numba") and device.type == "cpu"
-    return torch.float32 if widens else dtype
+def is_automatic(backend: str) -> bool:
+    return backend.startswith("auto")
 
 
 @functools.cache
 def load(backend: str, device: torch.device) -> Kernels:
     """Import the kernels that serve `device`."""
-    if backend == "auto":
-        backend = "numba" if device.type == "cpu" else "reference"
-    if backend == "numba" and device.type != "cpu":
+    name = backend.removesuffix(_ROUNDING)
+    if name == "auto":
+        name = "numba" if device.type == "cpu" else "reference"
+    if name == "numba" and device.type != "cpu":
         raise RuntimeError(f"the numba back end needs CPU tensors, but got {device}")
-    module = importlib.import_module(f"{__name__}.{_MODULES[backend]}")
-    if backend == "triton":
+    module = importlib.import_module(f"{__name__}.{_MODULES[name]}")
+    if name == "triton":
         module.require_support(device)
+    if name == "numba" and backend.endswith(_ROUNDING):
+        return cast(Kernels, SimpleNamespace(**vars(module) | module.ROUNDING))
     return cast(Kernels, module)

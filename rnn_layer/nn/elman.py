@@ -183,4 +183,5 @@ class ElmanNetwork(Recurrent, CrossEntropyOptions):
 
     def extra_repr(self) -> str:
         segment = "" if self.segment is None else f", segment={self.segment}"
-        return f"{self.input_size}, {self.hidden_size}, {self.num_classes}{self._dynamics_repr()}{segment}"
+        sizes = f"{self.input_size}, {self.hidden_size}, {self.num_classes}"
+        return f"{sizes}{self._dynamics_repr()}{segment}"

@@ -93,7 +93,7 @@ class SoftmaxHead(CrossEntropyOptions):
         initialise_linear(self.weight, self.bias)
 
     def forward(self, h: Tensor, targets: Tensor | None = None) -> Tensor:
-        """Map h (..., H) to logits (..., V), or, given ids (...) or probabilities (..., V), to the loss."""
+        """The logits (..., V) of h (..., H); given ids or probabilities as targets, the loss."""
         weight = self.weight
         if targets is not None:
             return linear_cross_entropy(h, weight, targets, bias=self.bias, **self._loss_options())
@@ -105,4 +105,7 @@ class SoftmaxHead(CrossEntropyOptions):
         return F.linear(h, weight, self.bias)
 
     def extra_repr(self) -> str:
-        return f"{self.in_features}, {self.num_classes}, bias={self.bias is not None}, reduction={self.reduction}"
+        return (
+            f"{self.in_features}, {self.num_classes}, bias={self.bias is not None}, "
+            f"reduction={self.reduction}"
+        )

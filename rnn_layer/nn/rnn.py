@@ -90,7 +90,10 @@ class RNN(Recurrent):
     def _flat_weights(self) -> list[Tensor]:
         return [getattr(self, name) for name in self._flat_weights_names]
 
-    all_weights = nn.RNN.all_weights
+    @property
+    def all_weights(self) -> list[list[Tensor]]:
+        return [[getattr(self, name) for name in names] for names in self._all_weights]
+
     check_input = nn.RNN.check_input
     check_hidden_size = nn.RNN.check_hidden_size
     check_forward_args = nn.RNN.check_forward_args
@@ -139,7 +142,7 @@ class RNN(Recurrent):
         trace: Any = None,
     ) -> tuple[Tensor | PackedSequence, Tensor]:
         # Read each weight once: a parametrization computes it anew at every access.
-        weights = [[getattr(self, name) for name in names] for names in self._all_weights]
+        weights = self.all_weights
         precision = Precision.of(weights[0][1])
         run = functools.partial(self._run_layers, weights, self.effective_leak, precision, trace)
 
@@ -168,15 +171,14 @@ class RNN(Recurrent):
             )
         if isinstance(hx, Tensor) and hx.dim() != input.dim():
             raise RuntimeError(
-                f"For {input.dim()}-D input, hx should also be {input.dim()}-D but got {hx.dim()}-D tensor"
+                f"For {input.dim()}-D input, hx should also be {input.dim()}-D but got "
+                f"{hx.dim()}-D tensor"
             )
         if resets is not None:
             checks.require_tensor("resets", resets, precision.device, input.shape[:-1])
         if input.dim() == 2:
-            x, hx, resets = (
-                each.unsqueeze(1) if isinstance(each, Tensor) else each
-                for each in (input, hx, resets)
-            )
+            x = input.unsqueeze(1)
+            hx, resets = (t.unsqueeze(1) if isinstance(t, Tensor) else t for t in (hx, resets))
             self._check_call(precision, x, hx, 1)
             output, h_n = run(x, hx, lengths, resets)
             return output.squeeze(1), h_n.squeeze(1).clone()
@@ -193,7 +195,8 @@ class RNN(Recurrent):
         precision.check("input", x)
         if x.shape[-1] != self.input_size:
             raise RuntimeError(
-                f"input.size(-1) must be equal to input_size. Expected {self.input_size}, got {x.shape[-1]}"
+                f"input.size(-1) must be equal to input_size. Expected {self.input_size}, got "
+                f"{x.shape[-1]}"
             )
         if hx is not None:
             precision.check("hx", hx)

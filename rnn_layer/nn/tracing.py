@@ -86,7 +86,7 @@ class Call:
 
 
 class Trace:
-    """The latest call of a traced module. Tensors are (layers * directions, T, B, H), zero in padding."""
+    """The latest traced call. Tensors are (layers * directions, T, B, H), zero in padding."""
 
     def __init__(self) -> None:
         self.call: Call | None = None
@@ -110,7 +110,7 @@ class Trace:
     def record(self, run: Callable[..., Any], *arguments: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return torch.compiler.disable(self.record)(run, *arguments)
-        # Activation checkpointing repeats the call during backward; the first one gets the gradients.
+        # Checkpointing repeats the call during backward, but the first one gets the gradients.
         repeated = (
             torch._C._current_graph_task_id() != -1
             and self.call is not None

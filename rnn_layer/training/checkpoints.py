@@ -20,7 +20,8 @@ def our_part(checkpoint: Any, name: object = "the file") -> dict[str, Any]:
     ours = checkpoint["rnn_layer"]
     if ours["format"] > FORMAT_VERSION:
         raise ValueError(
-            f"{name} has format {ours['format']}, but this release reads up to {FORMAT_VERSION}: upgrade rnn-layer"
+            f"{name} has format {ours['format']}, but this release reads up to "
+            f"{FORMAT_VERSION}: upgrade rnn-layer"
         )
     return ours
 
@@ -68,7 +69,9 @@ class Checkpoints(Checkpoint):
             self._folder = plain.with_name(f"checkpoints_{number}")
         self._folder = trainer.strategy.broadcast(self._folder)
 
-    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any, **__: Any) -> None:
+    def on_train_batch_end(
+        self, trainer: Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
         # Gradients that are still accumulating would be lost to a checkpoint.
         self._just_stepped, self._step = trainer.global_step != self._step, trainer.global_step
         if self._just_stepped and self._step % self.every_n_steps == 0:
@@ -89,6 +92,8 @@ class Checkpoints(Checkpoint):
             self._save_last(trainer, module)
 
     def _save_last(self, trainer: Trainer, module: Any) -> None:
+        if module.wild_steps:
+            return
         self.last_model_path, self._saved_step = (
             self._save(trainer, module, "last.ckpt"),
             trainer.global_step,

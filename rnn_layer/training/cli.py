@@ -31,8 +31,9 @@ DEFAULT_STEPS, VALIDATION_STEPS = 2000, 500
 # What a resumed run repeats. Nothing here names a class, so a checkpoint cannot choose code to run.
 RESUMED_SETTINGS = (
     "max_steps", "max_epochs", "limit_train_batches", "limit_val_batches", "val_check_interval",
-    "check_val_every_n_epoch", "accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm",
-    "precision", "devices", "num_nodes", "log_every_n_steps", "default_root_dir",
+    "check_val_every_n_epoch", "accumulate_grad_batches", "gradient_clip_val",
+    "gradient_clip_algorithm", "precision", "devices", "num_nodes", "log_every_n_steps",
+    "default_root_dir",
 )  # fmt: skip
 
 
@@ -87,7 +88,7 @@ def export(ckpt_path: str, output: str = "model.onnx") -> None:
 
 
 class Command(LightningCLI):
-    """fit, validate, test and predict. With --ckpt_path, the saved run's settings are the defaults."""
+    """fit, validate, test and predict. With --ckpt_path, the saved settings are the defaults."""
 
     _checkpoint: dict[str, Any] | None = None
 
@@ -199,7 +200,8 @@ class Command(LightningCLI):
                     print(f"{name.capitalize()} checkpoint: {path}")
 
     def predict(self, **arguments: Any) -> None:
-        batches: Any = self.trainer.predict(**arguments | {"return_predictions": True})
+        arguments["return_predictions"] = True
+        batches: Any = self.trainer.predict(**arguments)
         output = self.config["predict"].output
         with open(output, "w", encoding="utf-8", newline="") as file:
             csv.writer(file, delimiter="\t", lineterminator="\n").writerows(
@@ -235,8 +237,13 @@ def main() -> None:
             },
             parser_kwargs={
                 "prog": "rnn-layer",
-                "description": "Train and use recurrent networks. Besides the subcommands below: sample, export.",
+                "description": (
+                    "Train and use recurrent networks. Besides the subcommands below: "
+                    "sample, export."
+                ),
             },
         )
     except (ValueError, OSError, DivergedError, MisconfigurationException) as error:
-        sys.exit(f"rnn-layer: error: {error}")
+        # jsonargparse buries a data source's own message in a long one.
+        cause = error.__cause__ if isinstance(error.__cause__, ValueError) else error
+        sys.exit(f"rnn-layer: error: {cause}")

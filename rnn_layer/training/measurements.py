@@ -1,4 +1,4 @@
-"""What `BPTTMonitor` measures on the record of one layer and direction. None uses the global RNG."""
+"""What `BPTTMonitor` measures for one layer and direction, without the global generator."""
 
 import math
 
@@ -33,7 +33,7 @@ def gradient_norms(record: Record) -> Tensor | None:
 
 
 def reach(record: Record) -> Tensor:
-    """The share of the last step's gradient that is left 0, 1, 2, ... steps back, averaged over rows."""
+    """The mean share of the last step's gradient that is left 0, 1, 2, ... steps back."""
     states, real = record.states, record.real()
     start = _random(states, *states.shape[1:]).double()
     if (

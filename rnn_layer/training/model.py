@@ -14,7 +14,8 @@ from rnn_layer.training import networks
 from rnn_layer.training.checkpoints import FORMAT_VERSION, our_part
 from rnn_layer.training.task import IGNORED, Batch, Task
 
-DIVERGED_LOSS = 1e4  # nats per token
+WILD_LOSS = 1e4  # nats per token
+MOST_WILD_STEPS = 50  # in a row; with clipping, a ReLU network often comes back from fewer
 POOLED_TOKENS = 1024  # stands in for the count of tokens until all ranks and batches are in
 MOST_CONFUSED_CLASSES = 20
 
@@ -85,6 +86,7 @@ class SequenceModel(LightningModule):
         self.task: Task | None = None
         self.settings: dict[str, Any] = {}  # the command's, so that a checkpoint can repeat them
         self.confusion: Tensor | None = None  # (true, predicted) counts of the last evaluation
+        self.wild_steps = 0  # the latest steps in a row whose loss was out of all proportion
         self._training_state: Tensor | None = None
         self._evaluation_state: Tensor | None = None
         self._resumed: list[dict[str, Any]] | None = None
@@ -94,7 +96,7 @@ class SequenceModel(LightningModule):
         )  # summed loss and tokens: of this step, and since logging
 
     def build(self, task: Task) -> None:
-        """Make the network for a task. Lightning's `setup` and loading a checkpoint both call this."""
+        """Make the network for a task. `setup` and loading a checkpoint both call this."""
         options = self.hparams
         if options.bidirectional and task.target == "next token":
             raise ValueError("a bidirectional model would see its targets in next-token prediction")
@@ -138,7 +140,7 @@ class SequenceModel(LightningModule):
             self.network = ElmanNetwork(*sizes, reduction="sum", segment=options.segment, **shared)
         for weight in networks.recurrent_weights(self.network).values():
             networks.initialise(weight, options.recurrent_init, options.spectral_radius)
-        self.network.to(self.device, self.dtype)  # type: ignore[call-overload]
+        self.network.to(self.device, self.dtype)  # type: ignore[arg-type]
         self.task = task
 
     def setup(self, stage: str) -> None:
@@ -156,7 +158,7 @@ class SequenceModel(LightningModule):
     # Training
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": [p for p in self.parameters() if p.dim() > 1]},
             {"params": [p for p in self.parameters() if p.dim() <= 1], "weight_decay": 0.0},
         ]
@@ -222,10 +224,12 @@ class SequenceModel(LightningModule):
             torch._foreach_mul_(
                 self._gradients(), POOLED_TOKENS * self._pools_batches / max(1, tokens)
             )
-        if not loss <= DIVERGED_LOSS * tokens:
+        self.wild_steps = self.wild_steps + 1 if loss > WILD_LOSS * tokens else 0
+        ends_wild = self.wild_steps and self.global_step + 1 == self._total_steps
+        if not math.isfinite(loss) or self.wild_steps > MOST_WILD_STEPS or ends_wild:
             raise self.diverged(f"the loss is {loss / max(1, tokens):.3g}")
         self._recent = self._recent[0] + loss, self._recent[1] + tokens
-        step, every = self.global_step + 1, self.trainer.log_every_n_steps
+        step, every = self.global_step + 1, self.trainer.log_every_n_steps  # type: ignore[attr-defined]
         if (every and step % every == 0) or step == self._total_steps:
             (loss, tokens), self._recent = self._recent, (0.0, 0.0)
             self.log("train/loss", loss / max(1, tokens), prog_bar=True, logger=False)
@@ -376,7 +380,8 @@ class SequenceModel(LightningModule):
     def _restore_rank(self, ranks: list[dict[str, Any]]) -> None:
         if len(ranks) != self.trainer.world_size:
             raise ValueError(
-                f"the checkpoint is of a run on {len(ranks)} processes, not {self.trainer.world_size}"
+                f"the checkpoint is of a run on {len(ranks)} processes, not "
+                f"{self.trainer.world_size}"
             )
         own = ranks[self.global_rank]
         self._training_state = None if own["state"] is None else own["state"].to(self.device)

@@ -54,7 +54,7 @@ class _Snapshot(NamedTuple):
 
 
 class BPTTMonitor(_Callback):
-    """Log where gradients vanish or explode, for each `RNN` and `ElmanNetwork` in a LightningModule.
+    """Log where gradients vanish or explode, for each `RNN` and `ElmanNetwork` in a model.
 
     It changes no weight and draws no random number from torch's generator.
 

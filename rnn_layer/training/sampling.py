@@ -1,12 +1,14 @@
 """Writing text with a trained model."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from rnn_layer import ElmanNetwork
 from rnn_layer.kernels import reference
+from rnn_layer.nn.recurrent import Recurrent
 from rnn_layer.training.data import text
 from rnn_layer.training.model import SequenceModel
 
@@ -31,7 +33,8 @@ def generate(
         raise ValueError("only a model trained on Text can write text")
     if length < 0 or not 0 <= temperature < math.inf or (top_k is not None and top_k < 1):
         raise ValueError(
-            f"expected length >= 0, temperature >= 0 and top_k >= 1, but got {length}, {temperature} and {top_k}"
+            f"expected length >= 0, temperature >= 0 and top_k >= 1, but got {length}, "
+            f"{temperature} and {top_k}"
         )
     generator = torch.Generator()
     generator.seed() if seed is None else generator.manual_seed(seed)
@@ -40,6 +43,7 @@ def generate(
     def plain(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.detach().to("cpu", torch.float32)
 
+    recurrent: Recurrent
     if isinstance(network, ElmanNetwork):
         recurrent, weight, bias = network, plain(network.weight_out), plain(network.bias_out)
         first_weight, deeper = plain(network.weight_hh), []
@@ -52,7 +56,7 @@ def generate(
             list(map(plain, layer)) for layer in network.rnn.all_weights
         ]
         drives = F.linear(plain(network.embedding.weight), first_input, biases[0] + biases[1])
-    leak = recurrent.effective_leak
+    leak: Any = recurrent.effective_leak
     leak = plain(leak) if isinstance(leak, torch.Tensor) else None if leak == 1 else leak
     nonlinearity, states = (
         recurrent.nonlinearity,

@@ -1,6 +1,7 @@
 """The Numba kernels at sizes that reach every tile shape, block edge and way of sharing work."""
 
 import copy
+import functools
 import itertools
 
 import pytest
@@ -15,6 +16,7 @@ from rnn_layer.kernels.timeline import Timeline
 from tests import oracle
 
 DTYPES = [torch.float32, torch.float64]
+VARIANTS = [(torch.float32, False), (torch.float32, True), (torch.float64, False)]
 
 
 def whole(*shape, dtype):
@@ -22,7 +24,7 @@ def whole(*shape, dtype):
     return torch.randint(-3, 4, shape).to(dtype)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("dtype", "may_round"), VARIANTS)
 @pytest.mark.parametrize("count", [1, 3])
 @pytest.mark.parametrize(
     "sizes",
@@ -38,7 +40,8 @@ def whole(*shape, dtype):
     ],
     ids=str,
 )
-def test_products_are_exact(dtype, count, sizes, threads):
+def test_products_are_exact(dtype, may_round, count, sizes, threads):
+    linear, outer = (functools.partial(f, may_round=may_round) for f in (cpu.linear, cpu.outer))
     threads(count)
     rows, depth, columns = sizes
     x, bias, other = (
@@ -51,13 +54,11 @@ def test_products_are_exact(dtype, count, sizes, threads):
             whole(columns, depth, dtype=dtype),
             whole(depth, columns + 3, dtype=dtype).T[3:],
         ):
-            assert torch.equal(
-                cpu.linear(spoiled, weight, bias, mask), (x @ weight.T + bias) * kept
-            )
+            assert torch.equal(linear(spoiled, weight, bias, mask), (x @ weight.T + bias) * kept)
         product = (x * kept).T @ other
-        assert torch.equal(cpu.outer(spoiled, other, mask), product)
+        assert torch.equal(outer(spoiled, other, mask), product)
         assert torch.equal(
-            cpu.outer(other, spoiled, mask, product.T.contiguous().clone()), 2 * product.T
+            outer(other, spoiled, mask, product.T.contiguous().clone()), 2 * product.T
         )
     ids = torch.randint(columns, (rows,))
     assert torch.equal(cpu.sum_by_id(x, ids, columns), x.T @ F.one_hot(ids, columns).to(dtype))
@@ -72,6 +73,18 @@ def test_every_tile_shape(dtype):
         )
         _, final = recurrence(drive, weight, h0, nonlinearity="identity")
         assert torch.equal(final, drive[1] + (drive[0] + h0 @ weight.T) @ weight.T)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("sizes", [(2, 5, 97), (2, 200, 130), (2, 9, 513)], ids=str)
+def test_loop_with_rounded_operands(count, sizes, threads):
+    threads(count)
+    drive, weight = (
+        whole(*sizes, dtype=torch.float32),
+        whole(sizes[2], sizes[2], dtype=torch.float32),
+    )
+    states, _, _ = cpu.recur(drive, weight, None, None, "identity", Timeline(), may_round=True)
+    assert torch.equal(states[1], drive[1] + drive[0] @ weight.T)
 
 
 @pytest.mark.parametrize("count", [1, 2, 3])

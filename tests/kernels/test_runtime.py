@@ -20,7 +20,8 @@ FIRST_CALL = """
 import sys, torch, rnn_layer
 assert not {"numba", "triton", "pytorch_lightning", "torch._dynamo"} & set(sys.modules)
 torch.set_num_threads(1)
-states, _ = rnn_layer.functional.recurrence(torch.ones(5, 1, 1), torch.tensor([[0.5]]), nonlinearity="relu")
+inputs = torch.ones(5, 1, 1), torch.tensor([[0.5]])
+states, _ = rnn_layer.functional.recurrence(*inputs, nonlinearity="relu")
 assert states.flatten().tolist() == [1, 1.5, 1.75, 1.875, 1.9375] and torch.get_num_threads() == 1
 assert "torch._dynamo" not in sys.modules
 """

@@ -277,8 +277,8 @@ def test_meta_device():
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("mixed", [False, True])
 def test_half_precision_errs_no_more_than_twice_stock(backend, dtype, mixed):
-    stock, x = nn.RNN(8, 40, 2).to(dtype), torch.randn(30, 6, 8).to(dtype)
-    hx = torch.randn(2, 6, 40).to(dtype)
+    stock, x = nn.RNN(8, 101, 2).to(dtype), torch.randn(30, 6, 8).to(dtype)
+    hx = torch.randn(2, 6, 101).to(dtype)
     truth = run_seeded(copy.deepcopy(stock).double(), x.double(), hx.double())
     if mixed:
         stock, x, hx = stock.float(), x.float(), hx.float()

@@ -1,4 +1,4 @@
-"""Activations and their derivatives on whole vectors, accurate to about two units in the last place.
+"""Activations and their derivatives on whole vectors, within three units in the last place.
 
 NaN passes through every function, because each comparison with it is false.
 """

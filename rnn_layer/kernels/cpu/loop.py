@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from rnn_layer.kernels.cpu import elementary
+from rnn_layer.kernels.cpu.pairs import operand_dtype, pair_along, pair_rows, paired
 from rnn_layer.kernels.cpu.runtime import (
     dense,
     empty,
@@ -24,14 +25,15 @@ from rnn_layer.kernels.cpu.simd import (
     VECTOR_BYTES,
     Flags,
     Integers,
+    Operands,
     Reals,
     Vector,
+    clear,
     inlined,
     lanes_of,
     load,
     prefetch,
     store,
-    write,
     zeros_like,
 )
 from rnn_layer.kernels.cpu.tile import (
@@ -54,6 +56,7 @@ GIVEN = len(NONLINEARITIES)  # `before` holds the factor itself, and not an outp
 FRESH, LINKED, CUT = range(3)  # a row's step is its first, follows another, or follows a reset
 PANEL_BYTES = VECTOR_BYTES * TILE_VECTORS
 WORK_PER_THREAD = 1 << 18
+PREFETCH_WORK = 4096  # a smaller tile is over before a prefetch arrives
 
 
 class Loop(NamedTuple):
@@ -80,8 +83,12 @@ class Loop(NamedTuple):
     nonlinearity: int
     splits_units: int
     parts: int
-    panels: Reals  # the packed weight, then a row of zeros
+    panels: Reals  # the packed weight
+    zeros: Reals  # one row
+    rounded: Reals  # ROW_BLOCK rows for each thread, if the operands are paired
+    rounded_row: int
     arrivals: Integers
+    operands: Operands = None
 
 
 @inlined
@@ -110,6 +117,133 @@ def _times_slope(nonlinearity: int, y: Vector, g: Vector) -> Vector:
     return y * g
 
 
+@inlined
+def _pack_weight(job: Loop, first: int, last: int) -> None:
+    units, width = job.units, lanes_of(job.sent) * TILE_VECTORS
+    target, source = job.panels + first * units, job.weight + first * job.weight_column
+    if job.weight_column == 1:
+        pack_rows(target, source, job.weight_step, no_indices(), units, last - first, width)
+    else:
+        pack_columns(target, source, job.weight_column, units, last - first)
+    if paired(job.operands):
+        pair_rows(target, units, last - first, width)
+    clear(job.zeros + first, last - first)
+
+
+@inlined
+def _origin(job: Loop, step: int, t: int, row: int, length: int) -> tuple[int, Reals]:
+    """How a row comes to a real step, and the vector that it multiplies by the weight there."""
+    t_before = t + 1 if job.reverse else t - 1
+    if step > 0 and t_before < length:
+        if job.resets and job.resets[max(t, t_before) * job.rows + row]:
+            return CUT, job.zeros
+        return LINKED, job.sent + (t_before * job.rows + row) * job.units
+    if job.is_linear or not job.initial or (job.resets and not job.reverse and job.resets[row]):
+        return FRESH, job.zeros
+    return FRESH, job.initial + row * job.units
+
+
+@inlined
+def _end_recurrence(job: Loop, total: Vector, previous: Reals, n: int) -> tuple[Vector, Vector]:
+    """h = (1 - leak) p + leak g(drive + W p). Returns h and g's output."""
+    g = _activate(job.nonlinearity, total)
+    if not job.leak:
+        return g, g
+    leak = load(job.leak + n, job.units - n)
+    return (1 - leak) * load(previous + n, job.units - n) + leak * g, g
+
+
+@inlined
+def _end_scan(
+    job: Loop, product: Vector, u: Vector, origin: int, state: Reals, at: int, n: int
+) -> tuple[Vector, Vector]:
+    """y = u + (1 - leak) y_prev + after ((before y_prev) W). Returns before * y, and y."""
+    count = job.units - n
+    if origin != LINKED:
+        product = load(state, count) if origin == FRESH else zeros_like(state)
+    else:
+        if job.after:
+            product *= load(job.after + at, count)
+        if job.leak:
+            product += (1 - load(job.leak + n, count)) * load(state, count)
+    sent = y = elementary.flush(product + u)
+    if job.before:
+        sent = _times_slope(job.nonlinearity, y, load(job.before + at, count))
+    if job.leak and job.nonlinearity != GIVEN:
+        sent *= load(job.leak + n, count)
+    return elementary.flush(sent), y
+
+
+@inlined
+def _end_row(
+    job: Loop, sums: Reals, t: int, row: int, origin: int, source: Reals, first: int, last: int
+) -> None:
+    lanes, inputs = lanes_of(sums), job.inputs + (t * job.input_step + row * job.input_row)
+    for n in range(first, last, lanes):
+        count, at = last - n, (t * job.rows + row) * job.units + n
+        product, u = load(sums + (n - first), lanes), load(inputs + n, count)
+        state = job.final + (row * job.units + n)
+        if job.is_linear:
+            sent, kept = _end_scan(job, product, u, origin, state, at, n)
+        else:
+            sent, kept = _end_recurrence(job, product + u, source, n)
+        store(state, count, kept if job.is_linear else sent)
+        store(job.sent + at, count, sent)
+        if job.kept:
+            store(job.kept + at, count, kept)
+
+
+@inlined
+def _prefetch_row(job: Loop, t: int, row: int, first: int, last: int) -> None:
+    at = (t * job.rows + row) * job.units
+    for n in range(first, last, lanes_of(job.sent)):
+        prefetch(job.inputs + (t * job.input_step + row * job.input_row + n))
+        if job.before:
+            prefetch(job.sent + (at + n))
+            prefetch(job.before + (at + n))
+
+
+@inlined
+def _advance(
+    job: Loop, thread: int, step: int, top: int, bottom: int, first: int, last: int
+) -> None:
+    """One step of up to ROW_BLOCK rows, for units `first` to `last`."""
+    units, width = job.units, lanes_of(job.sent) * TILE_VECTORS
+    t = job.steps - 1 - step if job.reverse else step
+    sums, sources, lefts = new_sums(job.sent), new_table(job.sent), new_table(job.sent)
+    active, origins = new_indices(job.sent), new_indices(job.sent)
+
+    count = 0
+    for row in range(top, bottom):
+        length = job.lengths[row] if job.lengths else job.steps
+        if t >= length:
+            at = (t * job.rows + row) * units + first
+            clear(job.sent + at, last - first)
+            clear(job.kept + at, last - first if job.kept else 0)
+            continue
+        origin, source = _origin(job, step, t, row, length)
+        active[count], origins[count], sources[count], lefts[count] = row, origin, source, source
+        if paired(job.operands):
+            lefts[count] = job.rounded + (thread * ROW_BLOCK + count) * job.rounded_row
+            pair_along(lefts[count], source, units)
+        count += 1
+    depth = units if step > 0 or (job.initial and not job.is_linear) else 0
+
+    panels = (last - first + width - 1) // width
+    for p in range(panels):
+        # Alternating the order finds the last step's panels still in the cache.
+        j = first + (panels - 1 - p if step % 2 else p) * width
+        end, panel, i = min(j + width, last), job.panels + j * units, 0
+        while i < count:
+            tall = tile_height(count - i)
+            for r in range(i, i + tall if (end - j) * tall * units > PREFETCH_WORK else i):
+                _prefetch_row(job, t, active[r], j, end)
+            multiply_tile(job.operands, sums, lefts + i, 1, panel, tall, end - j, depth)
+            for r in range(i, i + tall):
+                _end_row(job, sums + (r - i) * width, t, active[r], origins[r], sources[r], j, end)
+            i += tall
+
+
 def _run(jobs: Any, thread: int, threads: int) -> None:
     job = jobs[0]
     threads = min(threads, job.parts)
@@ -117,24 +251,10 @@ def _run(jobs: Any, thread: int, threads: int) -> None:
         return
     units, lanes = job.units, lanes_of(job.sent)
     width = lanes * TILE_VECTORS
-    zero = zeros_like(job.sent)
-
-    # Each thread packs its share of the weight's columns.
-    vectors = (units + lanes - 1) // lanes
     panels = (units + width - 1) // width
     first = panels * thread // threads * width
     last = min(panels * (thread + 1) // threads * width, units)
-    zeros = job.panels + panels * width * units
-    for j in range(first, last, lanes):
-        write(zeros + j, zero)
-    if job.weight_column == 1:
-        target, source = job.panels + first * units, job.weight + first
-        pack_rows(target, source, job.weight_step, no_indices(), units, last - first, width)
-    else:
-        for j in range(first, last, width):
-            source = job.weight + j * job.weight_column
-            count = min(width, last - j)
-            pack_columns(job.panels + j * units, source, job.weight_column, units, count)
+    _pack_weight(job, first, last)
     expected = threads
     meet(job.arrivals, expected)
 
@@ -144,123 +264,32 @@ def _run(jobs: Any, thread: int, threads: int) -> None:
         top = share(job.lengths, job.rows, thread, threads)
         bottom = share(job.lengths, job.rows, thread + 1, threads)
     for row in range(top, bottom):
-        for j in range(first, last, lanes):
-            at = row * units + j
-            store(
-                job.final + at, last - j, load(job.initial + at, last - j) if job.initial else zero
-            )
+        initial = job.initial + row * units if job.initial else job.zeros
+        for n in range(first, last, lanes):
+            store(job.final + (row * units + n), last - n, load(initial + n, last - n))
 
-    sums, sources = new_sums(job.sent), new_table(job.sent)
-    active, origins = new_indices(job.sent), new_indices(job.sent)
-    direction = -1 if job.reverse else 1
     blocks = (bottom - top + ROW_BLOCK - 1) // ROW_BLOCK
     for block in range(blocks):
+        start = top + (bottom - top) * block // blocks
+        stop = top + (bottom - top) * (block + 1) // blocks
         for step in range(job.steps):
-            t = job.steps - 1 - step if job.reverse else step
-            t_before = t - direction
-
-            # List the rows that have a real step here, and what each of them starts from.
-            count, depth = 0, 0
-            for row in range(
-                top + (bottom - top) * block // blocks, top + (bottom - top) * (block + 1) // blocks
-            ):
-                length = job.lengths[row] if job.lengths else job.steps
-                if t >= length:
-                    for j in range(first, last, lanes):
-                        at = (t * job.rows + row) * units + j
-                        store(job.sent + at, last - j, zero)
-                        if job.kept:
-                            store(job.kept + at, last - j, zero)
-                    continue
-                origin, source = FRESH, zeros
-                if step > 0 and t_before < length:
-                    origin, source = LINKED, job.sent + (t_before * job.rows + row) * units
-                    if job.resets and job.resets[max(t, t_before) * job.rows + row]:
-                        origin, source = CUT, zeros
-                    depth = units
-                elif job.initial and not job.is_linear:
-                    if job.reverse or not job.resets or not job.resets[row]:
-                        source, depth = job.initial + row * units, units
-                active[count], origins[count], sources[count] = row, origin, source
-                count += 1
-
-            # Alternating the order finds the last step's panels still in the cache.
-            own_panels = (last - first + width - 1) // width
-            for p in range(own_panels):
-                j = first + (own_panels - 1 - p if step % 2 else p) * width
-                wide = min(width, last - j)
-                vectors = (wide + lanes - 1) // lanes
-                i = 0
-                while i < count:
-                    tall = tile_height(count - i)
-                    if wide * tall * units > 4096:
-                        for r in range(i, i + tall):
-                            at = (t * job.rows + active[r]) * units + j
-                            inputs = job.inputs + (
-                                t * job.input_step + active[r] * job.input_row + j
-                            )
-                            for n in range(0, wide, lanes):
-                                prefetch(inputs + n)
-                                if job.is_linear:
-                                    prefetch(job.sent + (at + n))
-                                    if job.before:
-                                        prefetch(job.before + (at + n))
-                    multiply_tile(
-                        sums, sources + i, 1, job.panels + j * units, tall, vectors, depth
-                    )
-                    for r in range(i, i + tall):
-                        row = active[r]
-                        inputs = job.inputs + (t * job.input_step + row * job.input_row)
-                        for n in range(j, j + wide, lanes):
-                            left = units - n
-                            at, state = (
-                                (t * job.rows + row) * units + n,
-                                job.final + (row * units + n),
-                            )
-                            value = load(sums + ((r - i) * width + n - j), lanes)
-                            if job.is_linear:
-                                # y = u + (1 - leak) y_prev + after ((before y_prev) W)
-                                if origins[r] == LINKED:
-                                    if job.after:
-                                        value *= load(job.after + at, left)
-                                    if job.leak:
-                                        value += (1 - load(job.leak + n, left)) * load(state, left)
-                                else:
-                                    value = load(state, left) if origins[r] == FRESH else zero
-                                sent = kept = elementary.flush(value + load(inputs + n, left))
-                                store(state, left, kept)
-                                if job.before:
-                                    sent = _times_slope(
-                                        job.nonlinearity, sent, load(job.before + at, left)
-                                    )
-                                if job.leak and job.nonlinearity != GIVEN:
-                                    sent *= load(job.leak + n, left)
-                                sent = elementary.flush(sent)
-                            else:
-                                # h = (1 - leak) p + leak g(drive + W p)
-                                sent = kept = _activate(
-                                    job.nonlinearity, value + load(inputs + n, left)
-                                )
-                                if job.leak:
-                                    leak = load(job.leak + n, left)
-                                    sent = (1 - leak) * load(sources[r] + n, left) + leak * kept
-                                store(state, left, sent)
-                            store(job.sent + at, left, sent)
-                            if job.kept:
-                                store(job.kept + at, left, kept)
-                    i += tall
+            _advance(job, thread, step, start, stop, first, last)
             if job.splits_units:
                 expected += threads
                 meet(job.arrivals, expected)
 
 
-def _splits_units(rows: int, units: int, itemsize: int, parts: int) -> bool:
+def _share_out(steps: int, rows: int, units: int, itemsize: int) -> tuple[int, bool]:
+    """How many threads to use, and whether they split the units instead of the rows."""
+    parts = parts_for(steps * (rows + 2) * units * (units + 64), WORK_PER_THREAD)
     weight_bytes = units * units * itemsize
-    if units * itemsize < parts * PANEL_BYTES:
-        return False
-    if rows < parts:
-        return weight_bytes >= 128 << 10
-    return weight_bytes >= 768 << 10 and rows < 48 * parts
+    by_rows = max(1, min(parts, rows))
+    # Each thread needs enough of the weight to outlast a meeting.
+    by_units = min(parts, units * itemsize // PANEL_BYTES, weight_bytes // (64 << 10))
+    too_large_for_cache = weight_bytes >= 768 << 10 and rows < 48 * parts
+    if by_units > by_rows or (by_units == by_rows > 1 and too_large_for_cache):
+        return by_units, True
+    return by_rows, False
 
 
 def _launch(
@@ -272,6 +301,7 @@ def _launch(
     leak: Tensor | None,
     timeline: Timeline,
     nonlinearity: int,
+    may_round: bool,
     is_linear: bool = True,
     after: Tensor | None = None,
     before: Tensor | None = None,
@@ -285,8 +315,12 @@ def _launch(
     if 1 not in weight.stride() or not in_memory(weight):
         weight = dense(weight)
     itemsize = inputs.element_size()
-    parts = parts_for(steps * (rows + 2) * units * (units + 64), WORK_PER_THREAD)
-    splits_units = parts > 1 and _splits_units(rows, units, itemsize, parts)
+    parts, splits_units = _share_out(steps, rows, units, itemsize)
+    operands = operand_dtype(inputs.dtype, may_round, rows, units)
+    row_bytes = -(-units * itemsize // PANEL_BYTES) * PANEL_BYTES
+    rounded_rows = parts * ROW_BLOCK if operands != inputs.dtype else 0
+    memory = workspace(row_bytes * (units + 1 + rounded_rows))
+    zeros = memory.data_ptr() + row_bytes * units
     arrivals = array.array("q", [0])
     final = inputs.new_empty((rows, units))
     job = Loop(
@@ -312,11 +346,14 @@ def _launch(
         is_linear=int(is_linear),
         nonlinearity=nonlinearity,
         splits_units=int(splits_units),
-        parts=parts if splits_units else max(1, min(parts, rows)),
-        panels=workspace((units * itemsize + PANEL_BYTES) * (units + 1)),
+        parts=parts,
+        panels=memory,
+        zeros=zeros,
+        rounded=zeros + row_bytes,
+        rounded_row=row_bytes // itemsize,
         arrivals=arrivals.buffer_info()[0],
     )
-    launch(_run, job, inputs.dtype)
+    launch(_run, job, operands)
     return final
 
 
@@ -328,11 +365,14 @@ def recur(
     nonlinearity: str,
     timeline: Timeline,
     overwrite: bool = False,
+    may_round: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     states = drive if overwrite and drive.is_contiguous() else empty(drive, drive.shape)
     activations = None if leak is None else empty(drive, drive.shape)
     kind = NONLINEARITIES.index(nonlinearity)
-    final = _launch(states, activations, drive, weight.T, initial, leak, timeline, kind, False)
+    final = _launch(
+        states, activations, drive, weight.T, initial, leak, timeline, kind, may_round, False
+    )
     return states, final, activations
 
 
@@ -344,10 +384,13 @@ def scan(
     after: Tensor | None,
     before: Tensor | None,
     timeline: Timeline,
+    may_round: bool = False,
 ) -> tuple[Tensor, Tensor]:
     sent = empty(inputs, inputs.shape)
     kept = None if before is None else empty(inputs, inputs.shape)
-    final = _launch(sent, kept, inputs, weight, initial, leak, timeline, GIVEN, True, after, before)
+    final = _launch(
+        sent, kept, inputs, weight, initial, leak, timeline, GIVEN, may_round, True, after, before
+    )
     return sent if kept is None else kept, final
 
 
@@ -360,6 +403,7 @@ def bptt(
     nonlinearity: str,
     timeline: Timeline,
     keep_totals: bool,
+    may_round: bool = False,
 ) -> tuple[Tensor, Tensor | None, Tensor]:
     deltas = empty(activations, activations.shape)
     totals = empty(activations, activations.shape) if keep_totals else None
@@ -374,6 +418,7 @@ def bptt(
         leak,
         timeline.flipped(),
         kind,
+        may_round,
         before=before,
     )
     return deltas, totals, at_first

@@ -19,7 +19,7 @@ class SumById(NamedTuple):
     ids: Integers
     rows: int
     units: int
-    count: int
+    id_count: int
     runs: int
     parts: int
 
@@ -28,7 +28,7 @@ def _add_rows(jobs: Any, thread: int, threads: int) -> None:
     job = jobs[0]
     for run in range(thread, job.runs, threads):
         for row in range(job.rows * run // job.runs, job.rows * (run + 1) // job.runs):
-            target = job.sums + (run * job.count + job.ids[row]) * job.units
+            target = job.sums + (run * job.id_count + job.ids[row]) * job.units
             source = job.left + row * job.units
             for j in range(0, job.units, lanes_of(source)):
                 left = job.units - j

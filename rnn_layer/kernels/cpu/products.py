@@ -8,19 +8,22 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from rnn_layer.kernels import reference
+from rnn_layer.kernels.cpu.pairs import operand_dtype, pair_along, pair_rows, paired
 from rnn_layer.kernels.cpu.runtime import dense, empty, in_memory, launch, parts_for, workspace
 from rnn_layer.kernels.cpu.simd import (
     TILE_VECTORS,
     VECTOR_BYTES,
     Flags,
     Integers,
+    Operands,
     Reals,
+    Table,
+    clear,
     inlined,
     lanes_of,
     load,
     prefetch,
     store,
-    zeros_like,
 )
 from rnn_layer.kernels.cpu.tile import (
     DEPTH_BLOCK,
@@ -36,16 +39,16 @@ from rnn_layer.kernels.cpu.tile import (
 )
 
 BY_ROWS, BY_COLUMNS, BY_DEPTH = range(3)
-COLUMN_BYTES = 2048  # so that a packed block of the right operand stays in the second-level cache
+COLUMN_VECTORS = 2048 // VECTOR_BYTES  # a packed block then stays in the second-level cache
 LEFT_PITCH = ROW_BLOCK + 16  # an odd number of cache lines
-SCRATCH_BYTES = DEPTH_BLOCK * (COLUMN_BYTES + LEFT_PITCH * 8)
+SCRATCH_BYTES = DEPTH_BLOCK * (COLUMN_VECTORS * VECTOR_BYTES + LEFT_PITCH * 8)
 WORK_PER_THREAD = 1 << 19
 FEWEST_ROWS = 4  # below this, packing the other operand costs more than the product
 SMALLEST_WORK = 1 << 17  # below this, torch is done before a launch would be
 
 
 class Product(NamedTuple):
-    """out (rows, columns) = left (rows, depth) @ right (depth, columns). Strides are in elements."""
+    """out (rows, columns) = left (rows, depth) @ right (depth, columns). Strides count numbers."""
 
     out: Reals
     left: Reals
@@ -64,6 +67,7 @@ class Product(NamedTuple):
     split: int  # BY_DEPTH writes one `out` for each part
     parts: int
     scratch: Reals
+    operands: Operands = None
 
 
 @inlined
@@ -77,18 +81,103 @@ def _pick(indices: Integers, limit: int, mask: Flags, start: int, stop: int) -> 
     return count, start
 
 
+@inlined
+def _pack_right(
+    job: Product, panels: Reals, column: int, columns: int, steps: Integers, depth: int
+) -> None:
+    width = lanes_of(panels) * TILE_VECTORS
+    if job.right_column == 1:
+        pack_rows(panels, job.right + column, job.right_step, steps, depth, columns, width)
+    else:
+        source = job.right + (column * job.right_column + steps[0])
+        pack_columns(panels, source, job.right_column, depth, columns)
+    if paired(job.operands):
+        pair_rows(panels, depth, columns, width)
+
+
+@inlined
+def _find_left(
+    job: Product,
+    lefts: Table,
+    block: Reals,
+    rows: Integers,
+    height: int,
+    steps: Integers,
+    depth: int,
+) -> int:
+    """Point `lefts` at the listed rows of the left operand, and return their stride."""
+    if job.left_step > 1 or job.step_mask:
+        # A copy, because steps a power of two apart would share a few cache sets.
+        pack_rows(block, job.left + rows[0], job.left_step, steps, depth, height, LEFT_PITCH)
+        if paired(job.operands):
+            pair_rows(block, depth, height, LEFT_PITCH)
+        for i in range(height):
+            lefts[i] = block + i
+        return LEFT_PITCH
+    for i in range(height):
+        lefts[i] = job.left + (rows[i] * job.left_row + steps[0])
+        if paired(job.operands):
+            pair_along(block + i * DEPTH_BLOCK // 2, lefts[i], depth)
+            lefts[i] = block + i * DEPTH_BLOCK // 2
+    return 1
+
+
+@inlined
+def _write_row(target: Reals, sums: Reals, addend: Reals, columns: int) -> None:
+    lanes = lanes_of(target)
+    for n in range(0, columns, lanes):
+        value = load(sums + n, lanes)
+        store(target + n, columns - n, value + load(addend + n, columns - n) if addend else value)
+
+
+@inlined
+def _multiply_part(
+    job: Product,
+    out: Reals,
+    scratch: Reals,
+    top: int,
+    bottom: int,
+    column: int,
+    columns: int,
+    near: int,
+    far: int,
+) -> None:
+    """Rows `top` to `bottom` of one block of columns, summed over steps `near` to `far`."""
+    lanes = lanes_of(out)
+    width = lanes * TILE_VECTORS
+    left_block = scratch + DEPTH_BLOCK * COLUMN_VECTORS * lanes
+    sums, lefts, rows, steps = new_sums(out), new_table(out), new_indices(out), new_indices(out)
+    step, accumulates = near, job.accumulate
+    while step < far or not accumulates:  # once even with no steps, to write the zeros
+        depth, step = _pick(steps, DEPTH_BLOCK, job.step_mask, step, far)
+        _pack_right(job, scratch, column, columns, steps, depth)
+        row = top
+        while row < bottom:
+            height, row = _pick(rows, ROW_BLOCK, job.row_mask, row, bottom)
+            stride = _find_left(job, lefts, left_block, rows, height, steps, depth)
+            i = 0
+            while i < height:
+                tall = tile_height(height - i)
+                for j in range(0, columns, width):
+                    wide, corner = min(width, columns - j), out + (column + j)
+                    for r in range(tall):
+                        for n in range(0, wide, lanes):
+                            prefetch(corner + (rows[i + r] * job.columns + n))
+                    panel = scratch + j * depth
+                    multiply_tile(job.operands, sums, lefts + i, stride, panel, tall, wide, depth)
+                    bias = job.bias + (column + j if job.bias else 0)
+                    for r in range(tall):
+                        target = corner + rows[i + r] * job.columns
+                        _write_row(target, sums + r * width, target if accumulates else bias, wide)
+                i += tall
+        accumulates = 1
+
+
 def _multiply(jobs: Any, thread: int, threads: int) -> None:
     job = jobs[0]
     lanes = lanes_of(job.out)
-    width, itemsize = lanes * TILE_VECTORS, VECTOR_BYTES // lanes
-    block = COLUMN_BYTES // itemsize
-    sums, lefts = new_sums(job.out), new_table(job.out)
-    rows, steps = new_indices(job.out), new_indices(job.out)
-
     for part in range(thread, job.parts, threads):
-        panels = job.scratch + part * (SCRATCH_BYTES // itemsize)
-        left_block = panels + DEPTH_BLOCK * block
-        out = job.out
+        out, scratch = job.out, job.scratch + part * (SCRATCH_BYTES // VECTOR_BYTES * lanes)
         top, bottom, first, last, near, far = 0, job.rows, 0, job.columns, 0, job.depth
         if job.split == BY_ROWS:
             top = share(job.row_mask, job.rows, part, job.parts)
@@ -102,67 +191,12 @@ def _multiply(jobs: Any, thread: int, threads: int) -> None:
             far = share(job.step_mask, job.depth, part + 1, job.parts)
             out += part * job.rows * job.columns
 
-        if job.row_mask:
-            for row in range(top, bottom):
-                if not job.row_mask[row]:
-                    for j in range(first, last, lanes):
-                        store(out + (row * job.columns + j), last - j, zeros_like(out))
-
-        for column in range(first, last, block):
-            columns = min(block, last - column)
-            step = near
-            while True:
-                start = step
-                depth, step = _pick(steps, DEPTH_BLOCK, job.step_mask, start, far)
-                if job.right_column == 1:
-                    source = job.right + column
-                    pack_rows(panels, source, job.right_step, steps, depth, columns, width)
-                else:
-                    for j in range(0, columns, width):
-                        source = job.right + ((column + j) * job.right_column + start)
-                        count = min(width, columns - j)
-                        pack_columns(panels + j * depth, source, job.right_column, depth, count)
-
-                row = top
-                while row < bottom:
-                    height, row = _pick(rows, ROW_BLOCK, job.row_mask, row, bottom)
-                    if job.left_row == 1 and not job.row_mask:
-                        # A copy, because steps a power of two apart would share a few cache sets.
-                        left_step, source = LEFT_PITCH, job.left + rows[0]
-                        pack_rows(
-                            left_block, source, job.left_step, steps, depth, height, left_step
-                        )
-                        for i in range(height):
-                            lefts[i] = left_block + i
-                    else:
-                        left_step = job.left_step
-                        for i in range(height):
-                            lefts[i] = job.left + (rows[i] * job.left_row + start * left_step)
-
-                    i = 0
-                    while i < height:
-                        tall = tile_height(height - i)
-                        for j in range(0, columns, width):
-                            wide = min(width, columns - j)
-                            corner = out + (column + j)
-                            for r in range(tall):
-                                for n in range(0, wide, lanes):
-                                    prefetch(corner + (rows[i + r] * job.columns + n))
-                            vectors = (wide + lanes - 1) // lanes
-                            panel = panels + j * depth
-                            multiply_tile(sums, lefts + i, left_step, panel, tall, vectors, depth)
-                            for r in range(tall):
-                                target = corner + rows[i + r] * job.columns
-                                for n in range(0, wide, lanes):
-                                    value = load(sums + (r * width + n), lanes)
-                                    if job.accumulate or start > near:
-                                        value += load(target + n, wide - n)
-                                    elif job.bias:
-                                        value += load(job.bias + (column + j + n), wide - n)
-                                    store(target + n, wide - n, value)
-                        i += tall
-                if step >= far:
-                    break
+        for row in range(top, bottom if job.row_mask else top):
+            if not job.row_mask[row]:
+                clear(out + (row * job.columns + first), last - first)
+        for column in range(first, last, COLUMN_VECTORS * lanes):
+            columns = min(COLUMN_VECTORS * lanes, last - column)
+            _multiply_part(job, out, scratch, top, bottom, column, columns, near, far)
 
 
 def linear(
@@ -171,6 +205,7 @@ def linear(
     bias: Tensor | None = None,
     mask: Tensor | None = None,
     spare: Tensor | None = None,
+    may_round: bool = False,
 ) -> Tensor:
     columns, depth = weight.shape
     shape = (*x.shape[:-1], columns)
@@ -201,19 +236,23 @@ def linear(
         parts=parts,
         scratch=workspace(parts * SCRATCH_BYTES),
     )
-    launch(_multiply, job, x.dtype)
+    launch(_multiply, job, operand_dtype(x.dtype, may_round, min(rows, columns // 8), depth))
     return out
 
 
 def outer(
-    left: Tensor, right: Tensor, mask: Tensor | None = None, total: Tensor | None = None
+    left: Tensor,
+    right: Tensor,
+    mask: Tensor | None = None,
+    total: Tensor | None = None,
+    may_round: bool = False,
 ) -> Tensor:
     rows, columns, depth = left.shape[-1], right.shape[-1], left.shape[:-1].numel()
     work = rows * columns * depth
     if mask is None and work < SMALLEST_WORK:
         return reference.outer(left, right, None, total)
     if columns < 16 and rows > columns:  # the longer side fills the vectors better
-        product = outer(right, left, mask).T
+        product = outer(right, left, mask, None, may_round).T
         return product.contiguous() if total is None else total.add_(product)
     parts = parts_for(work + 16 * (rows * columns + rows * depth), WORK_PER_THREAD)
     by_depth = parts > 1 and depth > 2 * parts * max(rows, columns)
@@ -240,7 +279,7 @@ def outer(
         parts=parts,
         scratch=workspace(parts * SCRATCH_BYTES),
     )
-    launch(_multiply, job, left.dtype)
+    launch(_multiply, job, operand_dtype(left.dtype, may_round, min(rows, columns // 8), depth))
     if not by_depth:
         return out
     return out.sum(0) if total is None else total.add_(out.sum(0))

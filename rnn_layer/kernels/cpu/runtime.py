@@ -61,18 +61,20 @@ def _compile(function: Any, signature: Any, variant: str) -> Any:
 
 
 @functools.cache
-def _compile_kernel(kernel: Callable[..., None], job: type, dtype: torch.dtype) -> Any:
-    real = str(dtype).removeprefix("torch.")
+def _compile_kernel(kernel: Callable[..., None], job: Any, dtype: torch.dtype) -> Any:
+    """With bfloat16, only the products' operands are that: memory holds float32."""
+    real = "float64" if dtype == torch.float64 else "float32"
+    elements = {"real": real, "operand": "uint16" if dtype == torch.bfloat16 else real}
 
     def field_type(annotation: Any) -> types.Type:
         if annotation is int:
             return types.int64
         (element,) = annotation.__metadata__
-        return PointerType(getattr(types, real if element == "real" else element))
+        return PointerType(getattr(types, elements.get(element, element)))
 
     fields = [field_type(annotation) for annotation in job.__annotations__.values()]
     jobs = types.CPointer(types.NamedTuple(fields, job))
-    return _compile(kernel, types.void(jobs, types.int64, types.int64), real)
+    return _compile(kernel, types.void(jobs, types.int64, types.int64), elements["operand"])
 
 
 @emits(nothing)
@@ -114,7 +116,7 @@ _entry_point = functools.cache(_KERNEL)
 def launch(kernel: Callable[..., None], job: Any, dtype: torch.dtype) -> None:
     """Run a kernel to its end on up to `job.parts` threads, without the GIL."""
     with _compile_lock:
-        address = _compile_kernel(kernel, type(job), dtype).address
+        address = _compile_kernel(kernel, job.__class__, dtype).address
         openmp = _openmp() if job.parts > 1 else None
     values = [v if type(v) is int else 0 if v is None else v.data_ptr() for v in job]
     if openmp:

@@ -34,10 +34,15 @@ I32, I64 = ir.IntType(32), ir.IntType(64)
 Reals: TypeAlias = Annotated[Any, "real"]
 Integers: TypeAlias = Annotated[Any, "int64"]
 Flags: TypeAlias = Annotated[Any, "uint8"]
+Operands: TypeAlias = Annotated[Any, "operand"]  # always null: its type selects the variant
 Table: TypeAlias = Any  # a pointer to pointers
 Vector: TypeAlias = Any
 
-_OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+_OPTIONS: dict[str, Any] = {
+    "error_model": "numpy",
+    "no_cpython_wrapper": True,
+    "no_cfunc_wrapper": True,
+}
 helper: Callable[..., Any] = numba.njit(**_OPTIONS)
 inlined: Callable[..., Any] = numba.njit(forceinline=True, **_OPTIONS)
 
@@ -179,6 +184,12 @@ def zeros_like(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
 @emits(lambda _: types.int64)
 def lanes_of(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
     return I64(vector_of(pointer.type.pointee).count)
+
+
+@inlined
+def clear(pointer: Reals, count: int) -> None:
+    for i in range(0, count, lanes_of(pointer)):
+        store(pointer + i, count - i, zeros_like(pointer))
 
 
 @emits(nothing)

@@ -11,6 +11,7 @@ from rnn_layer.kernels.cpu.simd import (
     Flags,
     Integers,
     Reals,
+    clear,
     inlined,
     lanes_of,
     load,
@@ -97,8 +98,7 @@ def _run(jobs: Any, thread: int, threads: int) -> None:
             z, spread = job.logits + row * classes, job.spread + row * job.spread_row
             if job.mask and not job.mask[row]:
                 job.losses[row] = 0
-                for j in range(0, classes, lanes):
-                    store(z + j, classes - j, zero)
+                clear(z, classes)
                 continue
             job.losses[row] += totals[i] * math.log(normalisers[i])
             if not job.with_gradient:

@@ -5,11 +5,13 @@ The left operand is read one number at a time, through a table with a pointer fo
 """
 
 import itertools
+from collections.abc import Callable
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from rnn_layer.kernels.cpu import pairs
 from rnn_layer.kernels.cpu.simd import (
     I32,
     I64,
@@ -33,6 +35,7 @@ from rnn_layer.kernels.cpu.simd import (
     suffix,
     vector_of,
     write,
+    zeros_like,
 )
 
 SUM_BLOCK = 128  # longer runs of additions lose more to rounding than torch's products do
@@ -50,20 +53,61 @@ def no_indices(builder: ir.IRBuilder) -> ir.Value:
     return I64.as_pointer()(None)
 
 
+def _emit_run(
+    builder: ir.IRBuilder,
+    multiply_add: Callable[..., ir.Value],
+    starts: list[ir.Value],
+    left_step: ir.Value,
+    panel: ir.Value,
+    across: int,
+    first: ir.Value,
+    last: ir.Value,
+) -> list[ir.Value]:
+    """Emit the innermost loop, from `first` to `last`. Return its sums, which stay in registers."""
+    vector = vector_of(panel.type.pointee)
+    entry, body, after = builder.block, builder.append_basic_block(), builder.append_basic_block()
+    builder.branch(body)
+    builder.position_at_end(body)
+    k, before = builder.phi(I64), [builder.phi(vector) for _ in range(len(starts) * across)]
+    line = builder.gep(panel, [builder.mul(k, I64(vector.count * TILE_VECTORS))])
+    right = [read(builder, builder.gep(line, [I64(j * vector.count)])) for j in range(across)]
+    offset, sums = builder.mul(k, left_step), list[ir.Value]()
+    for start in starts:
+        factor = splat(builder, builder.load(builder.gep(start, [offset])), vector.count)
+        for part in right:
+            sums.append(multiply_add(builder, factor, part, before[len(sums)]))
+    following = builder.add(k, I64(1))
+    k.add_incoming(first, entry)
+    k.add_incoming(following, body)
+    for phi, value in zip(before, sums, strict=True):
+        phi.add_incoming(vector(None), entry)
+        phi.add_incoming(value, body)
+    builder.cbranch(builder.icmp_signed("<", following, last), body, after)
+    builder.position_at_end(after)
+    return sums
+
+
+def _multiply_add(builder: ir.IRBuilder, *terms: ir.Value) -> ir.Value:
+    return call(builder, f"llvm.fmuladd.{suffix(terms[0].type)}", terms[0].type, *terms)
+
+
 @emits(nothing)
 def multiply_tile(
     builder: ir.IRBuilder,
+    operands: ir.Value,
     sums: ir.Value,
     left: ir.Value,
     left_step: ir.Value,
     panel: ir.Value,
     rows: ir.Value,
-    vectors: ir.Value,
+    columns: ir.Value,
     depth: ir.Value,
 ) -> None:
     """sums[i, :] = Σ_k left[i][k * left_step] * panel[k, :], with a loop for each tile shape."""
-    vector = vector_of(panel.type.pointee)
-    lanes, width = vector.count, vector.count * TILE_VECTORS
+    vector, multiply_add = vector_of(panel.type.pointee), _multiply_add
+    if pairs.is_paired(operands):
+        multiply_add, depth = pairs.multiply_add, builder.lshr(builder.add(depth, I64(1)), I64(1))
+    vectors = builder.udiv(builder.add(columns, I64(vector.count - 1)), I64(vector.count))
     done = builder.append_basic_block()
     shapes = builder.switch(builder.add(builder.mul(rows, I64(TILE_VECTORS)), vectors), done)
 
@@ -72,40 +116,16 @@ def multiply_tile(
         shapes.add_case(I64(height * TILE_VECTORS + across), case)
         builder.position_at_end(case)
         starts = [builder.load(builder.gep(left, [I64(i)])) for i in range(height)]
-        cells = list(itertools.product(range(height), range(across)))
-        outputs = [builder.gep(sums, [I64(i * width + j * lanes)]) for i, j in cells]
+        cells = itertools.product(range(height), range(across))
+        outputs = [
+            builder.gep(sums, [I64((i * TILE_VECTORS + j) * vector.count)]) for i, j in cells
+        ]
         for output in outputs:
             write(builder, output, vector(None))
-
         with cgutils.for_range_slice(builder, I64(0), depth, I64(SUM_BLOCK)) as (first, _):
             last = call(builder, "llvm.smin.i64", I64, builder.add(first, I64(SUM_BLOCK)), depth)
-            entry, body, after = builder.block, *(builder.append_basic_block() for _ in range(2))
-            builder.branch(body)
-            builder.position_at_end(body)
-            k, partial = builder.phi(I64), [builder.phi(vector) for _ in cells]
-            line, offset = builder.mul(k, I64(width)), builder.mul(k, left_step)
-            right = [
-                read(builder, builder.gep(panel, [builder.add(line, I64(j * lanes))]))
-                for j in range(across)
-            ]
-            updated = []
-            for i, start in enumerate(starts):
-                factor = splat(builder, builder.load(builder.gep(start, [offset])), lanes)
-                for j in range(across):
-                    terms = factor, right[j], partial[i * across + j]
-                    updated.append(call(builder, f"llvm.fmuladd.{suffix(vector)}", vector, *terms))
-            following = builder.add(k, I64(1))
-            for phi, initial, then in zip(
-                [k, *partial],
-                [first] + [vector(None)] * len(cells),
-                [following, *updated],
-                strict=True,
-            ):
-                phi.add_incoming(initial, entry)
-                phi.add_incoming(then, body)
-            builder.cbranch(builder.icmp_signed("<", following, last), body, after)
-            builder.position_at_end(after)
-            for output, value in zip(outputs, updated, strict=True):
+            run = _emit_run(builder, multiply_add, starts, left_step, panel, across, first, last)
+            for output, value in zip(outputs, run, strict=True):
                 write(builder, output, builder.fadd(read(builder, output), value))
         builder.branch(done)
     builder.position_at_end(done)
@@ -134,21 +154,6 @@ def _transpose_square(
 
 
 @helper
-def pack_columns(panel: Reals, source: Reals, stride: int, depth: int, columns: int) -> None:
-    """Fill one panel from a matrix whose columns are contiguous, `stride` apart."""
-    lanes = lanes_of(panel)
-    width = lanes * TILE_VECTORS
-    for j in range(0, columns, lanes):
-        squares = depth - depth % lanes if j + lanes <= columns else 0
-        for k in range(0, squares, lanes):
-            _transpose_square(panel + (k * width + j), source + (j * stride + k), stride)
-        for k in range(squares, depth):
-            write(panel + (k * width + j), load(source, 0))
-            for i in range(j, min(j + lanes, columns)):
-                panel[k * width + i] = source[i * stride + k]
-
-
-@helper
 def pack_rows(
     panels: Reals,
     source: Reals,
@@ -169,6 +174,22 @@ def pack_rows(
             for j in range(start, min(start + width, columns), lanes):
                 prefetch(coming + j)
                 write(line + (j - start), load(row + j, columns - j))
+
+
+@helper
+def pack_columns(panels: Reals, source: Reals, stride: int, depth: int, columns: int) -> None:
+    """Fill panels from contiguous columns, `stride` apart."""
+    lanes = lanes_of(panels)
+    width = lanes * TILE_VECTORS
+    for j in range(0, columns, lanes):
+        target, column = panels + (j // width * width * depth + j % width), source + j * stride
+        squares = depth - depth % lanes if j + lanes <= columns else 0
+        for k in range(0, squares, lanes):
+            _transpose_square(target + k * width, column + k, stride)
+        for k in range(squares, depth):
+            write(target + k * width, zeros_like(target))
+            for i in range(min(lanes, columns - j)):
+                target[k * width + i] = column[i * stride + k]
 
 
 @inlined

@@ -62,9 +62,10 @@ def _examples(
             f"lengths[{wrong[0]}] is {lengths[wrong[0]]}, but must be from 1 to {steps}"
         )
     real = np.arange(steps) < lengths[:, None]
-    if not are_ids and (wrong := np.argwhere(~np.isfinite(x) & real[..., None])).size:
+    if not are_ids and (places := np.argwhere(~np.isfinite(x) & real[..., None])).size:
         raise ValueError(
-            f"x{wrong[0].tolist()} is {x[tuple(wrong[0])]}, but features must be finite, not NaN or inf"
+            f"x{places[0].tolist()} is {x[tuple(places[0])]}, but features must be finite, not "
+            "NaN or inf"
         )
     if y is None:
         return Examples(x[real], lengths, None, False)

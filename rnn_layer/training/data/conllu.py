@@ -137,4 +137,4 @@ class Conllu(ExampleSource):
             )
             return batch
 
-        return Batches(clean.count, dropped)
+        return Batches(clean.per_epoch, dropped)

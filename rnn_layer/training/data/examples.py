@@ -77,13 +77,14 @@ def padded_batches(
         if seed is None:
             return torch.arange(len(lengths)).split(rows)
         generator = np.random.default_rng([seed, epoch])
-        pools = [torch.from_numpy(generator.permutation(len(lengths)))]
-        if per_step and count > 4 * SORTED_BATCHES:
-            pools = [
-                pool[lengths[pool].argsort(stable=True)]
-                for pool in pools[0].split(SORTED_BATCHES * rows)
-            ]
-        batches = torch.cat(pools).split(rows)
+        order = torch.from_numpy(generator.permutation(len(lengths)))
+        # A sequence's label can go with its length, and then sorting would bias each batch.
+        if not per_step or count <= 4 * SORTED_BATCHES:
+            return order.split(rows)
+        pools = order.split(SORTED_BATCHES * rows)
+        batches = torch.cat([pool[lengths[pool].argsort(stable=True)] for pool in pools]).split(
+            rows
+        )
         return [batches[i] for i in generator.permutation(count)]
 
     def batch_at(position: int) -> Batch:

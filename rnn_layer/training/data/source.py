@@ -15,19 +15,19 @@ Split = Literal["train", "val", "test", "predict"]
 
 
 class Batches(NamedTuple):
-    count: int  # in an epoch
+    per_epoch: int
     at: Callable[[int], Batch]  # takes a position, which in training runs on through the epochs
 
 
 class Loader:
-    """One rank's rows of each batch. A batch depends on its position alone, so resuming is exact."""
+    """One rank's rows of each batch. A batch depends on its position alone, for exact resumes."""
 
     def __init__(self, batches: Batches, rank: int, ranks: int, restarts: bool) -> None:
         self.batches, self.rank, self.ranks, self.restarts = batches, rank, ranks, restarts
         self.position = 0
 
     def __len__(self) -> int:
-        return self.batches.count
+        return self.batches.per_epoch
 
     def __iter__(self) -> Iterator[Batch]:
         if self.restarts:

@@ -154,9 +154,10 @@ class Text(FileSource):
                 if self.path is None and split == "train"
                 else self.file(split)
             )
-            advice = f": lower --data.batch_size or --data.window" if split == "train" else ""
+            advice = ": lower --data.batch_size or --data.window" if split == "train" else ""
             raise ValueError(
-                f"{name} is too short: its {split} part has {tokens} {unit} and needs {needed}{advice}"
+                f"{name} is too short: its {split} part has {tokens} {unit} and needs "
+                f"{needed}{advice}"
             )
         if split == "predict":  # one stream, and a prediction after each token
             ids, rows = torch.cat([ids[1:], ids[:1]]), 1

@@ -1,0 +1,93 @@
+"""Two CPU processes on loopback, against one process on the same tokens."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+from tests.training.runs import SMALL_TEXT, checkpoint, scalars, weights
+
+RECORDER = """
+import torch
+from pytorch_lightning import Callback
+
+class Gradients(Callback):
+    seen = []
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        self.seen.append([parameter.grad.clone() for parameter in module.parameters()])
+
+    def on_train_end(self, trainer, module):
+        torch.save(self.seen, f"gradients_{trainer.logger.version}_{trainer.global_rank}.pt")
+        self.seen.clear()
+"""
+SHARED = (
+    "--trainer.callbacks recorder.Gradients --trainer.accelerator cpu --trainer.precision 64-true"
+)
+
+
+@pytest.fixture(autouse=True)
+def _recorder(tmp_path, monkeypatch):
+    (tmp_path / "recorder.py").write_text(RECORDER)
+    monkeypatch.syspath_prepend(tmp_path)
+
+
+def on_two_processes(arguments):
+    loopback = {
+        "MASTER_ADDR": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    }
+    result = subprocess.run(
+        [sys.executable, "-m", "rnn_layer", *arguments.split(), "--trainer.devices=2"],
+        env=os.environ | loopback, capture_output=True, text=True, timeout=300,
+    )  # fmt: skip
+    assert result.returncode == 0, result.stderr
+
+
+def assert_same_gradients_and_validation():
+    for rank in 0, 1:
+        assert_close(
+            torch.load(f"gradients_1_{rank}.pt"),
+            torch.load("gradients_0_0.pt"),
+            rtol=1e-8,
+            atol=1e-10,
+        )
+    for tag in "train/loss", "val/loss", "val/accuracy":
+        assert scalars(tag, 1) == pytest.approx(scalars(tag, 0))
+
+
+def test_ragged_batches_with_accumulation(command):
+    generator = np.random.default_rng(0)
+    for name, count in ("train", 25), ("val", 7):  # the last batch leaves one rank without a row
+        shape = count, 9
+        np.savez(
+            name,
+            x=generator.normal(size=(*shape, 2)),
+            y=generator.integers(3, size=shape),
+            lengths=generator.integers(1, 10, count),
+        )
+    run = (
+        "fit --data Arrays --data.path train.npz --data.val_path val.npz --model.hidden_size "
+        f"8 --trainer.max_epochs 2 {SHARED}"
+    )
+    command(run, "--data.batch_size 12")
+    on_two_processes(f"{run} --data.batch_size 3 --trainer.accumulate_grad_batches 2")
+    assert_same_gradients_and_validation()
+
+
+def test_each_rank_carries_and_resumes_its_own_streams(command):
+    run = f"fit {SMALL_TEXT} --data.window 50 --model.schedule constant {SHARED}"
+    command(run, "--trainer.max_steps 9")
+    on_two_processes(f"{run} --data.batch_size 2 --trainer.max_steps 9")
+    assert_same_gradients_and_validation()
+    command(f"fit --ckpt_path {checkpoint(0)} --trainer.max_steps 12")
+    on_two_processes(
+        f"fit --ckpt_path {checkpoint(1)} --trainer.max_steps 12 --trainer.accelerator cpu"
+    )
+    assert_close(weights(3), weights(2), rtol=1e-8, atol=1e-10)
+    assert len(list(Path("runs").glob("*/version_1/events.*"))) == 1

@@ -1,0 +1,131 @@
+import itertools
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import pytorch_lightning as pl
+import torch
+from torch.testing import assert_close
+
+from rnn_layer import ElmanNetwork
+from rnn_layer.training import Checkpoints, SequenceModel, generate
+from tests.training.runs import SMALL_TEXT, TAGGED, checkpoint, weights
+
+RANDOM = "--model.weight_dropout 0.2 --model.noise_std 0.1 --monitor.every_n_steps 0"
+TWELVE_WINDOWS = f"{SMALL_TEXT} --data.window 70"
+RUNS = {
+    "steps": f"{TWELVE_WINDOWS} --trainer.max_steps 27 --trainer.val_check_interval 4",
+    "epochs": f"{TWELVE_WINDOWS} --trainer.max_epochs 3",
+    "accumulation": (
+        f"{TWELVE_WINDOWS} --trainer.max_steps 14 --trainer.accumulate_grad_batches 5 "
+        "--trainer.val_check_interval 4"
+    ),
+    "sentences": (
+        "--data Conllu --data.path a.conllu --data.batch_size 7 --model.hidden_size 8 "
+        "--model.dropout 0.2 --trainer.max_epochs 4"
+    ),
+}
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_every_checkpoint_resumes_to_the_same_bits(command, run, monkeypatch):
+    Path("a.conllu").write_text(TAGGED, "utf-8")
+    copies, replace = [], Path.replace
+
+    def keep_a_copy(partial, path):
+        if path.name == "last.ckpt":
+            copies.append(partial.read_bytes())
+        return replace(partial, path)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", keep_a_copy)
+        command("fit", RUNS[run], RANDOM, "--checkpoints.every_n_steps 3")
+    assert len(copies) > 5
+    for version, saved in enumerate(copies[:7], 1):
+        Path("saved.ckpt").write_bytes(saved)
+        command("fit --ckpt_path saved.ckpt --monitor.every_n_steps 0")
+        assert_close(weights(version), weights(), rtol=0, atol=0)
+
+
+def test_a_finished_run_can_be_extended(command):
+    constant = f"fit {TWELVE_WINDOWS} {RANDOM} --model.schedule constant"
+    command(constant, "--trainer.max_steps 9")
+    command(constant, "--trainer.max_steps 5")
+    command(f"fit --ckpt_path {checkpoint(1)} --trainer.max_steps 9")
+    assert_close(weights(2), weights(), rtol=0, atol=0)
+
+
+def test_a_kill_during_a_save_leaves_the_earlier_checkpoint(command, monkeypatch):
+    save = pl.Trainer.save_checkpoint
+
+    def die_half_way(trainer, path, **options):
+        save(trainer, path, **options)
+        if trainer.global_step == 4:
+            os.truncate(path, 100)
+            raise Killed
+
+    monkeypatch.setattr(pl.Trainer, "save_checkpoint", die_half_way)
+    with pytest.raises(Killed):
+        command("fit", SMALL_TEXT, "--checkpoints.every_n_steps 2")
+    assert torch.load(checkpoint(), weights_only=True)["global_step"] == 2
+
+
+def test_a_process_that_is_really_killed(command):
+    arguments = f"fit {SMALL_TEXT} {RANDOM} --trainer.max_steps 600 --checkpoints.every_n_steps 7"
+    with subprocess.Popen(
+        [sys.executable, "-m", "rnn_layer", *arguments.split()], stdout=subprocess.DEVNULL
+    ) as process:
+        while not checkpoint().exists() and process.poll() is None:
+            time.sleep(0.01)
+        process.kill()
+    assert torch.load(checkpoint(), weights_only=True)["global_step"] < 600
+    command(f"fit --ckpt_path {checkpoint()}")
+    command(arguments, "--checkpoints.every_n_steps 600")
+    assert_close(weights(1), weights(2), rtol=0, atol=0)
+
+
+def test_divergence_stops_and_keeps_the_last_good_checkpoint(command):
+    with pytest.raises(
+        SystemExit, match=f"diverged at step .* last good checkpoint is {checkpoint()}"
+    ):
+        command(
+            "fit",
+            SMALL_TEXT,
+            "--model.nonlinearity relu --model.learning_rate 30 --checkpoints.every_n_steps 1",
+        )
+    assert all(weight.isfinite().all() for weight in weights().values())
+
+
+def test_a_passing_spike_neither_stops_the_run_nor_is_saved(command, monkeypatch):
+    loss, calls, saved = ElmanNetwork.forward, itertools.count(1), []
+
+    def spiking(net, x, targets=None, **options):
+        result, state = loss(net, x, targets, **options)
+        return result * 1e9 if targets is not None and next(calls) in (2, 3) else result, state
+
+    monkeypatch.setattr(ElmanNetwork, "forward", spiking)
+    monkeypatch.setattr(
+        Checkpoints, "_save", lambda _, trainer, *__: saved.append(trainer.global_step)
+    )
+    command("fit", SMALL_TEXT, "--trainer.max_steps 5 --checkpoints.every_n_steps 1")
+    assert set(saved) == {1, 4, 5}
+
+
+def test_runs_without_a_logger_do_not_overwrite_each_other(command):
+    for _ in range(2):
+        command("fit", SMALL_TEXT, "--trainer.max_steps 1 --trainer.logger false")
+    assert len(list(Path("runs").glob("*/last.ckpt"))) == 2
+
+
+def test_format_1_opens():
+    model = SequenceModel.load_from_checkpoint(
+        Path(__file__).with_name("format_1.ckpt"), weights_only=True
+    )
+    assert generate(model, "ab", 7, temperature=0) == "abcabcabc"
