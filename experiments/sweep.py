@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+import logging
 import math
 import random
 import statistics
@@ -144,6 +145,7 @@ def main() -> None:
     parser.add_argument("--cases", type=int, default=20, help="for each interface")
     parser.add_argument("--only", nargs="+", choices=INTERFACES, default=INTERFACES)
     arguments = parser.parse_args()
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     generator, results = random.Random(arguments.seed), []
     for case in [
         draw(generator, interface) for interface in arguments.only for _ in range(arguments.cases)

@@ -3,7 +3,7 @@
 T steps, B rows, I inputs, H units. `delta` is dL/d(drive), which is dL/dh ⊙ leak g'.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -127,16 +127,19 @@ def backward(
         keep_totals or needs_leak,
     )
     grads: dict[str, Tensor] = {}
-    if initial is not None:
-        first_delta, reads_initial = timeline.first(deltas), timeline.reads_initial()
+    linked = timeline.linked(steps)
+    reads_initial = None if initial is None else timeline.reads_initial()
+
+    def with_previous(product: Callable[..., Tensor], values: Tensor) -> Tensor:
+        """Σ_t product(values_t, p_t), without forming p."""
+        total = product(timeline.receivers(values), timeline.senders(states), linked)
+        if initial is None:
+            return total
+        return product(timeline.first(values), initial.to(states.dtype), reads_initial, total)
 
     # (9) and (11)  dL/d[W_hh | W_ih] = Σ_t delta_t [p_t, x_t]ᵀ
     if needs_weight_hh:
-        pairs = timeline.receivers(deltas), timeline.senders(states)
-        total = kernels.outer(*pairs, timeline.linked(steps))
-        if initial is not None:
-            total = kernels.outer(first_delta, initial.to(states.dtype), reads_initial, total)
-        grads["weight_hh"] = total
+        grads["weight_hh"] = with_previous(kernels.outer, deltas)
     if needs_weight_ih and weight_ih is not None:
         if x.is_floating_point():
             grads["weight_ih"] = kernels.outer(deltas, x, real)
@@ -155,7 +158,7 @@ def backward(
 
     # dL/dh_0 is one more step of (7). An empty row's final state is its initial one.
     if needs_initial and initial is not None:
-        passed = kernels.linear(first_delta, weight_hh.T).to(dtype)
+        passed = kernels.linear(timeline.first(deltas), weight_hh.T).to(dtype)
         passed = passed if leak is None else passed + (1 - leak) * total_at_first
         passed, nonempty = masked(passed, reads_initial), timeline.nonempty()
         grads["initial"] = (
@@ -164,8 +167,8 @@ def backward(
 
     # dL/dleak = Σ_t dL/dh_t ⊙ (g_t - p_t)
     if needs_leak and totals is not None:
-        change = activations - timeline.previous(states, initial)
-        grads["leak"] = (totals * change).sum((0, 1), dtype=dtype)
+        renewed = kernels.outer_diagonal(totals, activations)
+        grads["leak"] = renewed - with_previous(kernels.outer_diagonal, totals)
     return PerInput(**grads), totals
 
 

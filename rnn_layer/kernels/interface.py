@@ -51,6 +51,11 @@ class Kernels(Protocol):
     ) -> Tensor:
         """total + Σ left_n right_nᵀ over the rows n in `mask`. It may overwrite `total`."""
 
+    def outer_diagonal(
+        self, left: Tensor, right: Tensor, mask: Tensor | None = None, total: Tensor | None = None
+    ) -> Tensor:
+        """total + Σ left_n ⊙ right_n over the rows n in `mask`."""
+
     def look_up(self, ids: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """`linear` for the one-hot rows that `ids` stand for."""
 

@@ -53,6 +53,14 @@ def outer(
     return left.T @ right if total is None else torch.addmm(total, left.T, right)
 
 
+def outer_diagonal(
+    left: Tensor, right: Tensor, mask: Tensor | None = None, total: Tensor | None = None
+) -> Tensor:
+    dtype = sum_dtype(left.dtype)
+    sums = as_rows(masked(left, mask).to(dtype) * masked(right, mask)).sum(0)
+    return sums if total is None else total + sums
+
+
 def look_up(ids: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     columns = F.embedding(ids, weight.T)
     return columns if bias is None else columns + bias
@@ -68,11 +76,13 @@ def step(
     drive: Tensor, weight: Tensor, previous: Tensor, leak: Tensor | float | None, nonlinearity: str
 ) -> tuple[Tensor, Tensor]:
     """One step: the new state, in the dtype of `previous`, and g's output."""
-    activate = ACTIVATIONS[nonlinearity].value
-    if previous.dtype == drive.dtype:
-        activation = activate(drive + F.linear(previous, weight))
+    if previous.dtype != drive.dtype:  # half precision: the sum is not rounded
+        total = drive + F.linear(previous.to(drive.dtype), weight).to(previous.dtype)
+    elif previous.dim() == 2:
+        total = torch.addmm(drive, previous, weight.T)
     else:
-        activation = activate(drive + F.linear(previous.to(drive.dtype), weight).to(previous.dtype))
+        total = drive + F.linear(previous, weight)
+    activation = ACTIVATIONS[nonlinearity].value(total)
     state = activation if leak is None else (1 - leak) * previous + leak * activation
     return state, activation
 

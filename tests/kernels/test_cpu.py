@@ -60,6 +60,7 @@ def test_products_are_exact(dtype, may_round, count, sizes, threads):
         assert torch.equal(
             outer(other, spoiled, mask, product.T.contiguous().clone()), 2 * product.T
         )
+        assert torch.equal(cpu.outer_diagonal(spoiled, x, mask), (x * x * kept).sum(0))
     ids = torch.randint(columns, (rows,))
     assert torch.equal(cpu.sum_by_id(x, ids, columns), x.T @ F.one_hot(ids, columns).to(dtype))
 

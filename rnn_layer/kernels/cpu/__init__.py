@@ -2,6 +2,7 @@
 
 import functools
 
+from rnn_layer.kernels.cpu.diagonal import outer_diagonal
 from rnn_layer.kernels.cpu.loop import bptt, recur, scan
 from rnn_layer.kernels.cpu.one_hot import look_up, sum_by_id
 from rnn_layer.kernels.cpu.products import linear, outer
@@ -14,4 +15,14 @@ ROUNDING = {
     f.__name__: functools.partial(f, may_round=True) for f in (linear, outer, recur, scan, bptt)
 }
 
-__all__ = ["bptt", "cross_entropy", "linear", "look_up", "outer", "recur", "scan", "sum_by_id"]
+__all__ = [
+    "bptt",
+    "cross_entropy",
+    "linear",
+    "look_up",
+    "outer",
+    "outer_diagonal",
+    "recur",
+    "scan",
+    "sum_by_id",
+]

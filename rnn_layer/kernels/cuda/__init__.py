@@ -7,12 +7,22 @@ from torch import Tensor
 from rnn_layer.kernels import reference
 from rnn_layer.kernels.cuda.launch import bptt, recur, scan
 from rnn_layer.kernels.cuda.softmax import cross_entropy
-from rnn_layer.kernels.reference import linear, look_up, sum_by_id
+from rnn_layer.kernels.reference import linear, look_up, outer_diagonal, sum_by_id
 from rnn_layer.kernels.timeline import masked
 
 CHUNK_BYTES = 64 << 20
 
-__all__ = ["bptt", "cross_entropy", "linear", "look_up", "outer", "recur", "scan", "sum_by_id"]
+__all__ = [
+    "bptt",
+    "cross_entropy",
+    "linear",
+    "look_up",
+    "outer",
+    "outer_diagonal",
+    "recur",
+    "scan",
+    "sum_by_id",
+]
 
 
 def require_support(device: torch.device) -> None:
