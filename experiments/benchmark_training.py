@@ -117,7 +117,7 @@ def main() -> None:
     parser = timing.options(__doc__)
     parser.add_argument("path", nargs="?", help="a text file; without one, the Python reference")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--demo_steps", type=int, default=5000)
+    parser.add_argument("--demo_steps", type=int, default=4000)
     arguments = parser.parse_args()
     path, steps = arguments.path, cli.DEFAULT_STEPS
     with tempfile.TemporaryDirectory() as folder:

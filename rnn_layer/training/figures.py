@@ -12,19 +12,20 @@ from matplotlib.ticker import MaxNLocator
 
 HORIZON_SHARE = 0.01
 _FLOOR = 1e-30
-_STEPS_BACK, _SHARE_LEFT = "steps back from the last step", "norm, relative to the last step"
+_STEPS_BACK, _SHARE_LEFT = "steps back from the last step", "share of its norm that is left"
 
 
 def _axes(title: str, x_label: str, y_label: str) -> Axes:
-    axes = Figure((5.4, 3.8), dpi=90).add_axes((0.15, 0.14, 0.8, 0.76))
+    axes = Figure((4, 3.1), dpi=130).add_axes((0.22, 0.16, 0.74, 0.73))  # legible on a small card
     axes.set(xlabel=x_label, ylabel=y_label)
-    axes.set_title(title, y=1, fontsize=11)
-    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    axes.figure.suptitle(title, fontsize=11)
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     return axes
 
 
 def _powers_of_ten(axis: Any) -> None:
-    axis.set_major_locator(MaxNLocator(6, integer=True))
+    axis.set_major_locator(MaxNLocator(5, integer=True))
+    axis.set_tick_params(labelsize=9)
     axis.set_major_formatter(lambda power, _: f"{10.0**power:.2g}")
 
 
@@ -47,8 +48,8 @@ def gradient_along_time(norms: np.ndarray) -> np.ndarray:
 
 
 def reach(shares: np.ndarray, horizon: int) -> np.ndarray:
-    found = f"{horizon} steps" if horizon < len(shares) else f"beyond these {horizon} steps"
-    axes = _axes(f"The last step's gradient: horizon {found}", _STEPS_BACK, _SHARE_LEFT)
+    found = f"{horizon} steps" if horizon < len(shares) else f"all {horizon} steps"
+    axes = _axes(f"The last step's gradient reaches {found}", _STEPS_BACK, _SHARE_LEFT)
     axes.plot(_log(shares))
     axes.axhline(
         np.log10(HORIZON_SHARE), color="grey", linestyle="--", label="1%: the memory horizon"
@@ -75,18 +76,16 @@ def reach_over_training(history: Sequence[tuple[int, np.ndarray]]) -> np.ndarray
         vmax=1,
         interpolation="nearest",
     )
-    axes.set_position((0.12, 0.14, 0.66, 0.76))
+    axes.set_position((0.15, 0.16, 0.59, 0.73))
     bar = axes.figure.colorbar(
-        image, axes.figure.add_axes((0.8, 0.14, 0.03, 0.76)), label=_SHARE_LEFT
+        image, axes.figure.add_axes((0.76, 0.16, 0.03, 0.73)), label=_SHARE_LEFT
     )
     _powers_of_ten(bar.ax.yaxis)
     return _pixels(axes)
 
 
 def eigenvalues(values: np.ndarray, units: int) -> np.ndarray:
-    title = (
-        "Eigenvalues of W_hh" if len(values) == units else "Outer eigenvalues of W_hh (estimated)"
-    )
+    title = "Eigenvalues of W_hh" if len(values) == units else "Outer eigenvalues, estimated,"
     axes = _axes(f"{title} and the unit circle", "real part", "imaginary part")
     axes.add_patch(Circle((0, 0), 1, fill=False, color="grey"))
     axes.plot(values.real, values.imag, ".", markersize=4)
@@ -96,15 +95,15 @@ def eigenvalues(values: np.ndarray, units: int) -> np.ndarray:
 
 def confusion(counts: np.ndarray, labels: Sequence[Any]) -> np.ndarray:
     axes = _axes("Validation: share of each true label", "predicted label", "true label")
-    axes.set_position((0.22, 0.26, 0.58, 0.64))
+    axes.set_position((0.24, 0.26, 0.58, 0.63))
     image = axes.imshow(
         counts / np.maximum(1, counts.sum(1, keepdims=True)), cmap="Blues", vmin=0, vmax=1
     )
     # ASCII, because the font may lack other letters; no math, because a label is only text.
     names = [
-        ascii(str(label))[1:-1][:12] if str(label).strip() else ascii(label) for label in labels
+        ascii(str(label))[1:-1][:8] if str(label).strip() else ascii(label) for label in labels
     ]
-    axes.set_xticks(range(len(names)), names, rotation=90, fontsize=8, parse_math=False)
-    axes.set_yticks(range(len(names)), names, fontsize=8, parse_math=False)
-    axes.figure.colorbar(image, axes.figure.add_axes((0.82, 0.26, 0.03, 0.64)))
+    axes.set_xticks(range(len(names)), names, rotation=90, fontsize=7, parse_math=False)
+    axes.set_yticks(range(len(names)), names, fontsize=7, parse_math=False)
+    axes.figure.colorbar(image, axes.figure.add_axes((0.82, 0.26, 0.03, 0.63)))
     return _pixels(axes)

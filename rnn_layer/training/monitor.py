@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import importlib.util
 import math
+import re
 import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -41,6 +42,14 @@ def tensorboard_writers(trainer: Any) -> list[Any]:
         for logger in trainer.loggers
         if type(logger.experiment).__name__ == "SummaryWriter"
     ]
+
+
+def _directions(name: str, layer: Recurrent) -> list[tuple[str, str]]:
+    """For each layer and direction, its tag and a pattern for the names of its parameters."""
+    if not isinstance(layer, RNN):
+        return [(f"bptt/{name}", "weight_[ih]h|bias_h")]
+    suffixes = [names[0].removeprefix("weight_ih_") for names in layer._all_weights]
+    return [(f"bptt/{name}/{suffix}", rf"_{suffix}(?!\d|_reverse)") for suffix in suffixes]
 
 
 class _Snapshot(NamedTuple):
@@ -96,16 +105,15 @@ class BPTTMonitor(_Callback):
             return
         # Lightning has unscaled the gradients, unless the optimiser does that itself.
         scale = self._loss_scale if getattr(optimizer, "_step_supports_amp_scaling", False) else 1
-        owners = {"bptt": module} | {
-            f"bptt/{name}": layer for name, (layer, _) in self._traces.items()
-        }
-        for tag, owner in owners.items():
-            norms = [
-                p.grad.norm(dtype=torch.float64).item()
-                for p in owner.parameters()
-                if p.grad is not None
-            ]
-            self._scalars[f"{tag}/gradient_norm_before_clipping"] = math.hypot(*norms) / scale
+        groups = {"bptt": list(module.parameters())}
+        for name, (layer, _) in self._traces.items():
+            for tag, pattern in _directions(name, layer):
+                groups[tag] = [p for key, p in layer.named_parameters() if re.search(pattern, key)]
+        for tag, parameters in groups.items():
+            if norms := [
+                p.grad.norm(dtype=torch.float64).item() for p in parameters if p.grad is not None
+            ]:
+                self._scalars[f"{tag}/gradient_norm_before_clipping"] = math.hypot(*norms) / scale
 
     def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
         if self._traces and trainer.global_step > self._step:
@@ -130,13 +138,8 @@ class BPTTMonitor(_Callback):
     def _records(self) -> Iterator[tuple[str, Record]]:
         for name, (layer, seen) in self._traces.items():
             for index, (record, *_) in seen.call.records.items() if seen.call else ():
-                suffix = (
-                    layer._all_weights[index][0].replace("weight_ih_", "/")
-                    if isinstance(layer, RNN)
-                    else ""
-                )
                 if record.real().any():
-                    yield f"bptt/{name}{suffix}", record
+                    yield _directions(name, layer)[index][0], record
 
     @torch.no_grad()
     def _measure(self, trainer: Any) -> None:
@@ -159,14 +162,11 @@ class BPTTMonitor(_Callback):
             states = (
                 record.states if record.timeline.lengths is None else record.states[record.real()]
             )
-            for name, values in (
-                ("states", states),
-                ("weight_ih", record.weight_ih),
-                ("weight_hh", record.weight_hh),
-            ):
-                scalars[f"{tag}/non_finite/{name}"] = log_histogram(
-                    tensorboard_writers(trainer), f"{tag}/{name}", values, step
-                )
+            shown = {"states": states, "weight_ih": record.weight_ih, "weight_hh": record.weight_hh}
+            scalars[f"{tag}/non_finite_values"] = sum(
+                log_histogram(tensorboard_writers(trainer), f"{tag}/{name}", values, step)
+                for name, values in shown.items()
+            )
 
             history = self._history.setdefault(tag, [])
             if len(history) == MOST_HISTORY:

@@ -10,6 +10,7 @@ from rnn_layer import ElmanNetwork
 from rnn_layer.kernels import reference
 from rnn_layer.nn.recurrent import Recurrent
 from rnn_layer.training.data import text
+from rnn_layer.training.data.source import normalised
 from rnn_layer.training.model import SequenceModel
 
 NOISE_ELEMENTS = 1 << 14
@@ -73,7 +74,7 @@ def generate(
             )[0]
         return h
 
-    for token in text.encode("\n" + prompt, task).tolist():
+    for token in text.encode("\n" + normalised(prompt), task).tolist():
         h = read(token)
     weight, bias = weight[1:], bias[1:]  # id 0 is the unknown token
     written: list[int] = []

@@ -1,5 +1,6 @@
 import math
 import re
+import unicodedata
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +24,7 @@ from tests.training.runs import TAGGED
 SAVED_AS = {
     "crlf": lambda s: s.replace("\n", "\r\n").encode(),
     "cr": lambda s: s.replace("\n", "\r").encode(),
+    "decomposed accents": lambda s: unicodedata.normalize("NFD", s).encode(),
     "bom": lambda s: s.encode("utf-8-sig"),
     "utf-16": lambda s: s.replace("\n", "\r\n").encode("utf-16"),
 }
@@ -49,9 +51,12 @@ def test_the_way_a_file_was_saved_makes_no_difference(form, kind):
     assert contents(kind("other", batch_size=2)) == contents(kind("clean", batch_size=2))
 
 
-def test_encoding_can_be_given():
+def test_encoding_can_be_given(caplog):
     Path("latin").write_bytes(Path("text.txt").read_text("utf-8").encode("cp1252"))
     assert contents(Text("latin", encoding="cp1252")) == contents(Text("text.txt"))
+    assert not caplog.text
+    Text("latin").learn()
+    assert "which is a guess: give --data.encoding" in caplog.text
     with pytest.raises(ValueError, match="latin cannot be read as utf-8"):
         Text("latin", encoding="utf-8").learn()
 

@@ -78,6 +78,11 @@ def test_loss_scale_is_undone_and_clipping_comes_later():
         torch.autograd.grad(rnn(x, lengths=[60, 0, 50])[1].sum(), list(rnn.parameters()))
     )
     assert scalars("bptt/gradient_norm_before_clipping", 1) == pytest.approx([norm.item()] * 3)
+    directions = [
+        scalars(f"bptt/rnn/{tag}/gradient_norm_before_clipping", 1)[0]
+        for tag in ("l0", "l0_reverse")
+    ]
+    assert math.hypot(*directions) == pytest.approx(norm.item())
     assert scalars("bptt/rnn/l0/state_gradient_norm", 1) == pytest.approx(
         scalars("bptt/rnn/l0/state_gradient_norm")
     )
@@ -86,7 +91,7 @@ def test_loss_scale_is_undone_and_clipping_comes_later():
 @pytest.mark.parametrize("rate", [math.nan, 1e30, 0.0])
 def test_survives_broken_weights(rate):
     fit(fading(rate))
-    assert (scalars("bptt/rnn/l0/non_finite/states")[0] > 0) == (rate != 0)
+    assert (scalars("bptt/rnn/l0/non_finite_values")[0] > 0) == (rate != 0)
     assert "bptt/rnn/l0/eigenvalues" in events().Tags()["images"]
 
 

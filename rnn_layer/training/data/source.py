@@ -1,6 +1,8 @@
 """The base of all data sources: splits, ranks and a place in the data that can be resumed."""
 
 import functools
+import logging
+import unicodedata
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -10,6 +12,8 @@ from pytorch_lightning import LightningDataModule
 
 from rnn_layer import checks
 from rnn_layer.training.task import IGNORED, Batch, Task
+
+_log = logging.getLogger(__name__)
 
 Split = Literal["train", "val", "test", "predict"]
 
@@ -132,16 +136,27 @@ class FileSource(Source):
 
 
 def read_text(path: Path, encoding: str | None) -> str:
-    """The file's text, with LF line ends and no byte-order mark."""
+    """The file's text, normalised, and with no byte-order mark."""
     if encoding is None:
         # Not preemptive: a text that mentions an encoding has not declared one.
         match = charset_normalizer.from_path(path, preemptive_behaviour=False).best()
         if match is None:
             raise ValueError(f"{path} does not look like text: if it is, give --data.encoding")
         text = str(match)
+        if not match.encoding.startswith(("ascii", "utf")):  # such encodings are easily confused
+            _log.warning(
+                "Reading %s as %s, which is a guess: give --data.encoding to be sure",
+                path,
+                match.encoding,
+            )
     else:
         try:
             text = path.read_text(encoding)
         except (UnicodeError, LookupError) as error:
             raise ValueError(f"{path} cannot be read as {encoding}: {error}") from None
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    return normalised(text.removeprefix("\ufeff"))
+
+
+def normalised(text: str) -> str:
+    """One spelling for line ends and for accented letters."""
+    return unicodedata.normalize("NFC", text).replace("\r\n", "\n").replace("\r", "\n")
