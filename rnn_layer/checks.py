@@ -40,7 +40,7 @@ class Precision(NamedTuple):
             )
         if torch._C._is_any_autocast_enabled() and dtype != torch.float64:
             kind = device.type
-            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+            if kind != "meta" and torch.is_autocast_enabled(kind):
                 result = torch.get_autocast_dtype(kind)
                 return cls(*plan(device, result), result, None, device)
         return cls(*plan(device, dtype), dtype, dtype, device)

@@ -149,6 +149,7 @@ class OurCalls(TorchDispatchMode):
         return operator(*args, **kwargs or {})
 
 
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # opcheck reads it, in newer torch
 def test_opcheck(backend):
     with OurCalls() as seen:
         for model in Network(noise_std=0.1), Network(segment=2), Tagger("none"):

@@ -17,7 +17,8 @@ _ROUNDING = " with bfloat16 products"
 
 
 class _Choice(threading.local):
-    name = "auto"
+    def __init__(self) -> None:
+        self.name = "auto"  # on the instance, where Dynamo notices a change
 
 
 _choice = _Choice()

@@ -1,5 +1,6 @@
 """Saving checkpoints so that a kill never costs the last one, and reading them safely."""
 
+import math
 import os
 from pathlib import Path
 from typing import Any
@@ -81,6 +82,8 @@ class Checkpoints(Checkpoint):
         if trainer.sanity_checking or trainer.state.fn != "fit":
             return
         loss = float(trainer.callback_metrics["val/loss"])
+        if not math.isfinite(loss):
+            raise module.diverged(f"the validation loss is {loss}")
         if loss < self._best_loss:
             self._best_loss, self.best_model_path = loss, str(self._folder / "best.ckpt")
             self._save(trainer, module, "best.ckpt")

@@ -189,8 +189,11 @@ class SequenceModel(LightningModule):
         self._resumed = None
 
     def training_step(self, batch: Batch, batch_index: int) -> Tensor:
+        carried = self._training_state
+        # A run can be resumed with another batch size, and then its streams start cold.
+        fits = batch.continues and carried is not None and carried.shape[-2] == batch.x.shape[1]
         keywords = {
-            "hx": self._training_state if batch.continues else None,
+            "hx": carried if fits else None,
             "lengths": batch.lengths,
         }
         if self.hparams.weight_dropout:

@@ -16,7 +16,8 @@ def gradients(net, *inputs, **keywords):
 
 def test_loss_is_one_autograd_node():
     net, ids = ElmanNetwork(5, 6, 5), torch.randint(5, (4, 2))
-    parents = [node for node, _ in net(ids, ids)[0].grad_fn.next_functions if node is not None]
+    loss, _ = net(ids, ids)
+    parents = [node for node, _ in loss.grad_fn.next_functions if node is not None]
     assert {node.variable for node in parents} == set(net.parameters())
 
 

@@ -15,7 +15,8 @@ from rnn_layer.training.networks import recurrent_weights
 from tests.training.runs import SMALL_TEXT, TAGGED, checkpoint, events, scalars, trainer, weights
 
 DEEP = (
-    "--model.num_layers 2 --model.tie_weights true --model.dropout 0.05 --model.weight_dropout 0.05"
+    "--model.hidden_size 48 --model.num_layers 2 --model.tie_weights true --model.dropout "
+    "0.05 --model.weight_dropout 0.05"
 )
 CONFIGS = sorted((Path(__file__).parents[2] / "configs").glob("*.yaml"))
 

@@ -62,6 +62,15 @@ def test_a_finished_run_can_be_extended(command):
     assert_close(weights(2), weights(), rtol=0, atol=0)
 
 
+def test_resuming_with_another_batch_size(command):
+    command("fit", SMALL_TEXT, "--trainer.max_steps 2")
+    command(f"fit --ckpt_path {checkpoint()} --trainer.max_steps 4 --data.batch_size 3")
+    assert torch.load(checkpoint(1), weights_only=True)["rnn_layer"]["ranks"][0]["state"].shape == (
+        3,
+        24,
+    )
+
+
 def test_a_kill_during_a_save_leaves_the_earlier_checkpoint(command, monkeypatch):
     save = pl.Trainer.save_checkpoint
 
@@ -98,7 +107,7 @@ def test_divergence_stops_and_keeps_the_last_good_checkpoint(command):
         command(
             "fit",
             SMALL_TEXT,
-            "--model.nonlinearity relu --model.learning_rate 30 --checkpoints.every_n_steps 1",
+            "--model.nonlinearity identity --model.learning_rate 30 --checkpoints.every_n_steps 1",
         )
     assert all(weight.isfinite().all() for weight in weights().values())
 
