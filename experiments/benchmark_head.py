@@ -59,7 +59,7 @@ def main() -> None:
         *peers, ours = row.values()
         limit = 6 * rows * units * classes / max(rates.values()) / 1e6
         gradients = 4 * (rows * units + classes * units + classes) / 1e6
-        working = memory.peak(prepare, (200, 64, 64), (rows, units, classes)) - gradients
+        working = memory.peak(prepare, (2000, 64, 64), (rows, units, classes)) - gradients
         table.append(
             [
                 f"{rows}, {units}, {classes}",

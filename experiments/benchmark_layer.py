@@ -67,7 +67,7 @@ def measure(steps: int, rows: int, inputs: int, units: int) -> dict[str, float]:
     }
     if importlib.util.find_spec("jax"):
         runs["JAX"] = jax_scan(stock, x)
-    return timing.race(runs | {"rnn-layer": timing.gradients(ours, lambda: ours(x)[0])})
+    return timing.race(runs | {"rnn-layer": timing.gradients(ours, lambda: ours(x)[0])}, 1.5, 15)
 
 
 def main() -> None:

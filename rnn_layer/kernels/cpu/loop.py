@@ -32,6 +32,7 @@ from rnn_layer.kernels.cpu.simd import (
     inlined,
     lanes_of,
     load,
+    pasted,
     prefetch,
     store,
     zeros_like,
@@ -203,7 +204,7 @@ def _prefetch_row(job: Loop, t: int, row: int, first: int, last: int) -> None:
             prefetch(job.before + (at + n))
 
 
-@inlined
+@pasted
 def _advance(
     job: Loop, thread: int, step: int, top: int, bottom: int, first: int, last: int
 ) -> None:

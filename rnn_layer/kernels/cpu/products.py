@@ -22,6 +22,7 @@ from rnn_layer.kernels.cpu.simd import (
     inlined,
     lanes_of,
     load,
+    pasted,
     prefetch,
     store,
 )
@@ -130,7 +131,7 @@ def _write_row(target: Reals, sums: Reals, addend: Reals, columns: int) -> None:
         store(target + n, columns - n, value + load(addend + n, columns - n) if addend else value)
 
 
-@inlined
+@pasted
 def _multiply_part(
     job: Product,
     out: Reals,

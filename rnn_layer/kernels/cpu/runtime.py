@@ -6,6 +6,7 @@ A kernel is a C function `(job, thread, threads)`. Its job is a NamedTuple of po
 import array
 import ctypes
 import functools
+import gc
 import hashlib
 import mmap
 import sys
@@ -54,10 +55,15 @@ def _compile(function: Any, signature: Any, variant: str) -> Any:
     # Variants that share a name share a cache index, which concurrent writers can mix up.
     clone = FunctionType(function.__code__, function.__globals__)
     clone.__qualname__ = f"{function.__name__}_{variant}_{_fingerprint()}"
+    collecting = gc.isenabled()
+    gc.disable()  # Numba's many objects set off full collections, a sixth of the compile time
     try:
         return numba.cfunc(signature, cache=True, error_model="numpy")(clone)
     except (RuntimeError, OSError):  # no folder takes the cache
         return numba.cfunc(signature, error_model="numpy")(clone)
+    finally:
+        if collecting:
+            gc.enable()
 
 
 @functools.cache

@@ -42,9 +42,12 @@ _OPTIONS: dict[str, Any] = {
     "error_model": "numpy",
     "no_cpython_wrapper": True,
     "no_cfunc_wrapper": True,
+    "_nrt": False,
 }
 helper: Callable[..., Any] = numba.njit(**_OPTIONS)
 inlined: Callable[..., Any] = numba.njit(forceinline=True, **_OPTIONS)
+# For a helper that holds the tile: LLVM would otherwise optimise it twice, alone and in its caller.
+pasted: Callable[..., Any] = numba.njit(inline="always", **_OPTIONS)
 
 
 class PointerType(types.CPointer):
