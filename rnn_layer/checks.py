@@ -177,7 +177,8 @@ def timeline(
     if lengths is None:
         return Timeline(None, resets)
     if not isinstance(lengths, Tensor):
-        lengths = torch.tensor(lengths, dtype=None if len(lengths) else torch.int64, device="cpu")
+        lengths = torch.tensor(lengths, device="cpu")
+        lengths = lengths if lengths.numel() else lengths.long()  # an empty list gives floats
     if lengths.shape != (rows,):
         raise ValueError(
             f"lengths must have shape ({rows},), one for each sequence, but got "

@@ -85,6 +85,14 @@ def test_export_with_free_sizes(name, strict):
         oracle.assert_same_values_and_gradients(loaded(*inputs), model(*inputs), inputs[:1])
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float16])
+def test_exported_program_refuses_another_dtype(dtype):
+    x = torch.randn(50, 8, 30)
+    exported = torch.export.export(RNN(30, 50), (x,)).module()
+    with pytest.raises(RuntimeError, match="dtype"):
+        exported(x.to(dtype))
+
+
 def test_exported_program_refuses_forward_mode():
     x = torch.randn(4, 2, 3)
     exported = torch.export.export(RNN(3, 5).requires_grad_(False), (x,)).module()

@@ -117,6 +117,7 @@ def test_same_error_types(misuse):
         ("hx must be a tensor", lambda rnn, x: rnn(x, (x, x))),
         ("dense", lambda rnn, x: rnn(x.to_sparse())),
         (r"lengths must have shape \(2,\)", lambda rnn, x: rnn(x, lengths=[1, 2, 3])),
+        (r"lengths must have shape \(1,\)", lambda rnn, x: rnn(x[:, 0], lengths=3)),
         ("lengths must hold integers", lambda rnn, x: rnn(x, lengths=[1.5, 2])),
         (
             r"resets must have shape \(4, 2\)",

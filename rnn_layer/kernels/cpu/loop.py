@@ -27,6 +27,7 @@ from rnn_layer.kernels.cpu.simd import (
     Integers,
     Operands,
     Reals,
+    Scratch,
     Vector,
     clear,
     inlined,
@@ -84,7 +85,7 @@ class Loop(NamedTuple):
     nonlinearity: int
     splits_units: int
     parts: int
-    panels: Reals  # the packed weight
+    panels: Scratch  # the packed weight
     zeros: Reals  # one row
     rounded: Reals  # ROW_BLOCK rows for each thread, if the operands are paired
     rounded_row: int

@@ -17,6 +17,7 @@ from rnn_layer.kernels.cpu.simd import (
     Integers,
     Operands,
     Reals,
+    Scratch,
     Table,
     clear,
     inlined,
@@ -67,7 +68,7 @@ class Product(NamedTuple):
     depth: int
     split: int  # BY_DEPTH writes one `out` for each part
     parts: int
-    scratch: Reals
+    scratch: Scratch
     operands: Operands = None
 
 

@@ -32,6 +32,7 @@ from rnn_layer.kernels.cpu.simd import (
     inlined,
     nothing,
 )
+from rnn_layer.kernels.interface import sum_dtype
 
 _HUGE_PAGE = 2 << 20
 _KEPT_WORKSPACE = 32 << 20
@@ -70,7 +71,11 @@ def _compile(function: Any, signature: Any, variant: str) -> Any:
 def _compile_kernel(kernel: Callable[..., None], job: Any, dtype: torch.dtype) -> Any:
     """With bfloat16, only the products' operands are that: memory holds float32."""
     real = "float64" if dtype == torch.float64 else "float32"
-    elements = {"real": real, "operand": "uint16" if dtype == torch.bfloat16 else real}
+    elements = {
+        "real": real,
+        "scratch": real,
+        "operand": "uint16" if dtype == torch.bfloat16 else real,
+    }
 
     def field_type(annotation: Any) -> types.Type:
         if annotation is int:
@@ -81,6 +86,23 @@ def _compile_kernel(kernel: Callable[..., None], job: Any, dtype: torch.dtype) -
     fields = [field_type(annotation) for annotation in job.__annotations__.values()]
     jobs = types.CPointer(types.NamedTuple(fields, job))
     return _compile(kernel, types.void(jobs, types.int64, types.int64), elements["operand"])
+
+
+@functools.cache
+def _field_dtypes(job: Any, dtype: torch.dtype) -> list[torch.dtype | None]:
+    real = sum_dtype(dtype)
+    dtypes = {"real": real, "scratch": torch.uint8, "int64": torch.int64, "uint8": torch.bool}
+    return [
+        None if kind is int else dtypes.get(kind.__metadata__[0])
+        for kind in job.__annotations__.values()
+    ]
+
+
+def _address(tensor: Tensor, dtype: torch.dtype | None) -> int:
+    # The last check: an exported program calls the operators with whatever dtype it is given.
+    if tensor.dtype is not dtype:
+        raise RuntimeError(f"expected a tensor of dtype {dtype}, but got {tensor.dtype}")
+    return tensor.data_ptr()
 
 
 @emits(nothing)
@@ -124,7 +146,8 @@ def launch(kernel: Callable[..., None], job: Any, dtype: torch.dtype) -> None:
     with _compile_lock:
         address = _compile_kernel(kernel, job.__class__, dtype).address
         openmp = _openmp() if job.parts > 1 else None
-    values = [v if type(v) is int else 0 if v is None else v.data_ptr() for v in job]
+    fields = zip(job, _field_dtypes(job.__class__, dtype), strict=True)
+    values = [v if type(v) is int else 0 if v is None else _address(v, kind) for v, kind in fields]
     if openmp:
         parallel, member, queries = openmp
         words = array.array("q", [*queries, address, *values])

@@ -32,6 +32,7 @@ I32, I64 = ir.IntType(32), ir.IntType(64)
 
 # Pointers, as kernels see them. In a job, Python gives a tensor, an address or None for each.
 Reals: TypeAlias = Annotated[Any, "real"]
+Scratch: TypeAlias = Annotated[Any, "scratch"]  # reals, in a tensor of bytes
 Integers: TypeAlias = Annotated[Any, "int64"]
 Flags: TypeAlias = Annotated[Any, "uint8"]
 Operands: TypeAlias = Annotated[Any, "operand"]  # always null: its type selects the variant
