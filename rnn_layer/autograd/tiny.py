@@ -47,8 +47,8 @@ def run_layer(layer: Layer, observer: Observer | None) -> tuple[Tensor, Tensor]:
         observer.saw_forward(layer, states, torch.stack(each_activation))
         totals = torch.zeros_like(states)
 
-        def note(t: int, total: Tensor) -> None:
-            totals[t] = total.detach()
+        def note(t: int, total: Tensor | None) -> None:
+            totals[t] = 0 if total is None else total.detach()
             observer.saw_backward(totals)
 
         for t, h in enumerate(each_state if states.requires_grad else ()):
