@@ -43,6 +43,10 @@ class Record:
         real = self.timeline.real(steps)
         return self.states.new_ones((steps, rows), dtype=torch.bool) if real is None else real
 
+    def real_rows(self, sequence: Tensor) -> Tensor:
+        """(N, H): the steps of a sequence that are not padding."""
+        return sequence.flatten(0, 1) if self.timeline.lengths is None else sequence[self.real()]
+
     def carried_back(self, grad_final: Tensor) -> Tensor:
         """(T, B, H): what is left at each step of a gradient (B, H) put on the final state."""
         states = self.states

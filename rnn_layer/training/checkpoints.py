@@ -97,10 +97,8 @@ class Checkpoints(Checkpoint):
     def _save_last(self, trainer: Trainer, module: Any) -> None:
         if module.wild_steps:
             return
-        self.last_model_path, self._saved_step = (
-            self._save(trainer, module, "last.ckpt"),
-            trainer.global_step,
-        )
+        self.last_model_path = self._save(trainer, module, "last.ckpt")
+        self._saved_step = trainer.global_step
 
     def _save(self, trainer: Trainer, module: Any, name: str) -> str:
         if not all(parameter.isfinite().all() for parameter in module.parameters()):

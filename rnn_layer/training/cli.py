@@ -122,9 +122,8 @@ class Command(LightningCLI):
         if source in training.__all__:
             defaults["data"] = {"class_path": source, "init_args": settings.get("data", {})}
         asked = self.config[command].trainer
-        if (
-            asked.max_steps != -1 or asked.max_epochs is not None
-        ):  # a new limit replaces both old ones
+        # A new limit replaces both old ones.
+        if asked.max_steps != -1 or asked.max_epochs is not None:
             defaults["trainer"] |= {"max_steps": -1, "max_epochs": None}
         rest = sys.argv[sys.argv.index(command) + 1 :]
         self.config = parser.parse_args([command, "--config", json.dumps(defaults), *rest])

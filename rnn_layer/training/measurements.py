@@ -36,9 +36,8 @@ def reach(record: Record) -> Tensor:
     """The mean share of the last step's gradient that is left 0, 1, 2, ... steps back."""
     states, real = record.states, record.real()
     start = _random(states, *states.shape[1:]).double()
-    if (
-        record.totals is not None
-    ):  # where the loss gives the last step no gradient, a random one stands in
+    # Where the loss gives the last step no gradient, the random one stands in.
+    if record.totals is not None:
         actual = record.timeline.flipped().first(record.totals).double()
         start = actual.where((actual.isfinite().all(1) & actual.any(1))[:, None], start)
     norms = _norms(record.carried_back(start / start.norm(dim=1, keepdim=True)))
@@ -57,11 +56,7 @@ def horizon(shares: Tensor, threshold: float) -> int:
 
 def saturation(record: Record) -> tuple[float, float]:
     """The share of activations at which g is flat, and of units at which it always is."""
-    activations = (
-        record.activations.flatten(0, 1)
-        if record.timeline.lengths is None
-        else record.activations[record.real()]
-    )
+    activations = record.real_rows(record.activations)
     steepest = 0.25 if record.nonlinearity == "sigmoid" else 1
     flat = reference.slopes(activations, record.nonlinearity, None) < FLAT_SLOPE * steepest
     per_unit = flat.sum(0, dtype=torch.int32) / len(flat)

@@ -90,10 +90,8 @@ class SequenceModel(LightningModule):
         self._training_state: Tensor | None = None
         self._evaluation_state: Tensor | None = None
         self._resumed: list[dict[str, Any]] | None = None
-        self._pool = self._recent = (
-            0.0,
-            0.0,
-        )  # summed loss and tokens: of this step, and since logging
+        # Summed loss and tokens: of this optimiser step, and since they were last logged
+        self._pool = self._recent = 0.0, 0.0
 
     def build(self, task: Task) -> None:
         """Make the network for a task. `setup` and loading a checkpoint both call this."""
@@ -210,9 +208,8 @@ class SequenceModel(LightningModule):
         self._training_state = state.detach()
         tokens = int((batch.targets != IGNORED).sum())
         self._pool = self._pool[0] + loss.item(), self._pool[1] + tokens
-        self._ends_step = (
-            batch_index + 1
-        ) % self.trainer.accumulate_grad_batches == 0 or self.trainer.is_last_batch
+        accumulated = (batch_index + 1) % self.trainer.accumulate_grad_batches == 0
+        self._ends_step = accumulated or self.trainer.is_last_batch
         return loss / (POOLED_TOKENS if self._pools_batches > 1 else max(1, tokens))
 
     def on_after_backward(self) -> None:

@@ -84,11 +84,7 @@ class BPTTMonitor(_Callback):
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         watching = self.every_n_steps and trainer.is_global_zero and trainer.loggers
-        self._due = (
-            trainer.global_step + -trainer.global_step % self.every_n_steps
-            if watching
-            else math.inf
-        )
+        self._due = self._next_due(trainer.global_step) if watching else math.inf
         self._figures_due = time.monotonic() + FIRST_FIGURES_AFTER
 
     def on_train_batch_start(self, trainer: Any, module: Any, *_: Any) -> None:
@@ -118,7 +114,7 @@ class BPTTMonitor(_Callback):
     def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
         if self._traces and trainer.global_step > self._step:
             self._measure(trainer)
-            self._due = trainer.global_step + -trainer.global_step % self.every_n_steps
+            self._due = self._next_due(trainer.global_step)
             if time.monotonic() > self._figures_due:
                 self._draw(trainer)
         if self._traces:
@@ -130,6 +126,10 @@ class BPTTMonitor(_Callback):
 
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
         self.on_train_end(trainer, module)
+
+    def _next_due(self, step: int) -> int:
+        """The first multiple of the interval from `step` on."""
+        return step + -step % self.every_n_steps
 
     def _stop_tracing(self) -> None:
         self._tracing.close()
@@ -159,9 +159,7 @@ class BPTTMonitor(_Callback):
             scalars[f"{tag}/saturated_share"], scalars[f"{tag}/dead_share"] = (
                 measurements.saturation(record)
             )
-            states = (
-                record.states if record.timeline.lengths is None else record.states[record.real()]
-            )
+            states = record.real_rows(record.states)
             shown = {"states": states, "weight_ih": record.weight_ih, "weight_hh": record.weight_hh}
             scalars[f"{tag}/non_finite_values"] = sum(
                 log_histogram(tensorboard_writers(trainer), f"{tag}/{name}", values, step)

@@ -59,19 +59,17 @@ def generate(
         drives = F.linear(plain(network.embedding.weight), first_input, biases[0] + biases[1])
     leak: Any = recurrent.effective_leak
     leak = plain(leak) if isinstance(leak, torch.Tensor) else None if leak == 1 else leak
-    nonlinearity, states = (
-        recurrent.nonlinearity,
-        [torch.zeros(len(first_weight))] * (1 + len(deeper)),
-    )
+    nonlinearity = recurrent.nonlinearity
+    states = [torch.zeros(len(first_weight))] * (1 + len(deeper))
+
+    def advance(layer: int, drive: torch.Tensor, weight_hh: torch.Tensor) -> torch.Tensor:
+        states[layer], _ = reference.step(drive, weight_hh, states[layer], leak, nonlinearity)
+        return states[layer]
 
     def read(token: int) -> torch.Tensor:
-        h = states[0] = reference.step(drives[token], first_weight, states[0], leak, nonlinearity)[
-            0
-        ]
-        for i, (weight_ih, weight_hh, bias_ih, bias_hh) in enumerate(deeper, 1):
-            h = states[i] = reference.step(
-                F.linear(h, weight_ih, bias_ih + bias_hh), weight_hh, states[i], leak, nonlinearity
-            )[0]
+        h = advance(0, drives[token], first_weight)
+        for layer, (weight_ih, weight_hh, bias_ih, bias_hh) in enumerate(deeper, 1):
+            h = advance(layer, F.linear(h, weight_ih, bias_ih + bias_hh), weight_hh)
         return h
 
     for token in text.encode("\n" + normalised(prompt), task).tolist():

@@ -116,13 +116,8 @@ class FileSource(Source):
         return split in ("train", "val") and self.val_path is None
 
     def file(self, split: Split) -> Path:
-        name = (
-            "test_path"
-            if split == "test"
-            else "val_path"
-            if split == "val" and self.val_path
-            else "path"
-        )
+        has_own_file = split == "test" or (split == "val" and self.val_path)
+        name = f"{split}_path" if has_own_file else "path"
         if getattr(self, name) is None:
             raise ValueError(f"there is no {split} data: give --data.{name}")
         path = Path(getattr(self, name)).expanduser()
