@@ -5,7 +5,7 @@ model:
   embedding_size: 128
   num_layers: 2
   bidirectional: true
-  nonlinearity: relu # 0.2 points above tanh on the development set
+  nonlinearity: relu # ahead of tanh on the development set
   dropout: 0.4 # with less of this and of decay, the validation loss rises from the seventh epoch
   weight_decay: 0.3
   learning_rate: 3e-3

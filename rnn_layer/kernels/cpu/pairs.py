@@ -1,4 +1,4 @@
-"""Products of bfloat16 operands with float32 sums, where the processor does them twice as fast.
+"""Products of bfloat16 operands with float32 sums, where the processor has an instruction for them.
 
 Two neighbours along the depth share one float32's place, so a tile reads them as it reads floats.
 """
@@ -10,7 +10,7 @@ from numba import types
 from rnn_layer.kernels.cpu import simd
 from rnn_layer.kernels.cpu.simd import I32, Reals, call, emits, helper, lanes_of, load, same, write
 
-# Intel's processors have the instruction too, but it gains them nothing.
+# Intel's processors have the instruction too, but its gain has been measured only on AMD's.
 SUPPORTED = "+avx512bf16" in simd.TARGET[2] and simd.TARGET[1].startswith("znver")
 FEWEST_ROWS, LEAST_DEPTH = 4, 96  # below these, rounding the operands costs more than it saves
 
