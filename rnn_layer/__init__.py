@@ -5,7 +5,8 @@ from rnn_layer.kernels import use_backend
 from rnn_layer.nn.elman import ElmanNetwork
 from rnn_layer.nn.head import SoftmaxHead
 from rnn_layer.nn.rnn import RNN, convert
-from rnn_layer.nn.tracing import trace
+from rnn_layer.scanning import scan
+from rnn_layer.tracing import trace
 
 __all__ = [
     "RNN",
@@ -14,6 +15,7 @@ __all__ = [
     "analysis",
     "convert",
     "functional",
+    "scan",
     "trace",
     "use_backend",
 ]

@@ -2,20 +2,25 @@
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from rnn_layer.autograd import ranges, routing
+from rnn_layer.autograd import ranges
+from rnn_layer.equations.activations import ACTIVATIONS
 from rnn_layer.kernels import plan
-from rnn_layer.kernels.interface import NONLINEARITIES, sum_dtype
 from rnn_layer.kernels.timeline import Timeline
+from rnn_layer.programs.primitives import sum_dtype
 
 Lengths = Tensor | Sequence[int] | None
+Leak = Tensor | Sequence[float] | float
+Nonlinearity = str | Callable[[Tensor], Tensor]
 
-_REALS = torch.float32, torch.float64, torch.bfloat16, torch.float16
+_CASTABLE = torch.float32, torch.bfloat16, torch.float16  # by autocast
+_REALS = *_CASTABLE, torch.float64
+_NUMBERS = float, int, numbers.Real  # the first two are quicker to test
 _INTEGERS = torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8
 
 
@@ -31,14 +36,14 @@ class Precision(NamedTuple):
     @classmethod
     def of(cls, weight: Tensor) -> "Precision":
         if torch.compiler.is_dynamo_compiling():
-            import rnn_layer.autograd.dynamo  # noqa: F401
+            import rnn_layer.dynamo  # noqa: F401
 
         device, dtype = weight.device, weight.dtype
-        if dtype not in _REALS:
+        if dtype not in _REALS and not dtype.is_complex:
             raise TypeError(
                 f"weights must be float32, float64, bfloat16 or float16, but got {dtype}"
             )
-        if torch._C._is_any_autocast_enabled() and dtype != torch.float64:
+        if torch._C._is_any_autocast_enabled() and dtype in _CASTABLE:
             kind = device.type
             if kind != "meta" and torch.is_autocast_enabled(kind):
                 result = torch.get_autocast_dtype(kind)
@@ -48,7 +53,7 @@ class Precision(NamedTuple):
     def check(self, name: str, tensor: Any, shape: Sequence[int] | None = None) -> None:
         require_tensor(name, tensor, self.device, shape)
         dtype = tensor.dtype
-        if dtype != self.given and (self.given or dtype not in _REALS or dtype == torch.float64):
+        if dtype != self.given and (self.given or dtype not in _CASTABLE):
             raise RuntimeError(
                 f"{name} has dtype {dtype}, but the weights need {self.given or self.result}"
             )
@@ -112,26 +117,41 @@ def require_positive_int(name: str, value: Any) -> None:
         raise ValueError(f"{name} must be greater than zero, but got {value}")
 
 
-def require_nonlinearity(name: str) -> None:
-    if name not in NONLINEARITIES:
-        raise ValueError(f"Unknown nonlinearity {name!r}. Select from {', '.join(NONLINEARITIES)}.")
+def require_nonlinearity(g: Any) -> None:
+    if isinstance(g, type):
+        raise TypeError(f"nonlinearity must be an instance, but got the class {g.__name__}")
+    if not (g in ACTIVATIONS if isinstance(g, str) else callable(g)):
+        raise ValueError(
+            f"Unknown nonlinearity {g!r}. Select from {', '.join(ACTIVATIONS)}, or give a callable."
+        )
 
 
-def require_noise_std(noise_std: float) -> None:
+def require_noise_std(noise_std: Any) -> None:
+    if not isinstance(noise_std, _NUMBERS):
+        raise TypeError(f"noise_std must be a number, but got {type(noise_std).__name__}")
     if not 0 <= noise_std < math.inf:
         raise ValueError(f"noise_std must be finite and not negative, but got {noise_std}")
 
 
-def require_leak(leak: Tensor | float, units: int) -> None:
-    """Check all but a tensor's values."""
-    if not isinstance(leak, Tensor):
+def as_leak(leak: Any, units: int) -> Tensor | float:
+    """A number or a tensor (H,), with all checked but the tensor's values."""
+    if isinstance(leak, _NUMBERS):
         if not 0 < leak <= 1:
             raise ValueError(f"leak {leak} is out of range: it must be above 0 and at most 1")
-    elif leak.shape != (units,) or not leak.is_floating_point():
+        return float(leak)
+    if not isinstance(leak, Tensor):
+        try:
+            leak = torch.tensor(leak, dtype=torch.get_default_dtype())
+        except (TypeError, ValueError, RuntimeError):
+            raise TypeError(
+                f"leak must be a number, or {units} of them, but got {type(leak).__name__}"
+            ) from None
+    if leak.shape != (units,) or not leak.is_floating_point():
         raise ValueError(
             f"leak must hold floats and have shape ({units},), but has {leak.dtype} and "
             f"{tuple(leak.shape)}"
         )
+    return leak
 
 
 def require_loss_options(
@@ -152,14 +172,15 @@ def require_loss_options(
         raise ValueError(f"class_weight must be a tensor of shape ({classes},), but got {found}")
 
 
-def leak_per_unit(leak: Tensor | float, units: int, precision: Precision) -> Tensor | None:
-    """The checked leak as the kernels take it: (H,), or None for a leak of 1."""
-    require_leak(leak, units)
+def leak_in_range(given: Any, units: int, precision: Precision) -> Tensor | float | None:
+    """The checked leak, or None for a leak of 1."""
+    leak = as_leak(given, units)
+    if not isinstance(leak, Tensor):
+        return None if leak == 1 else leak
+    leak = leak if leak is given else leak.to(precision.device)
+    require_tensor("leak", leak, precision.device)
     dtype = sum_dtype(precision.working)
-    if isinstance(leak, Tensor):
-        require_tensor("leak", leak, precision.device)
-        return ranges.in_range(cast(leak, dtype), 1, "leak")
-    return None if leak == 1 else torch.full((units,), leak, dtype=dtype, device=precision.device)
+    return ranges.in_range(leak if dtype.is_complex else cast(leak, dtype), 1, "leak")
 
 
 def timeline(
@@ -184,7 +205,5 @@ def timeline(
             f"lengths must have shape ({rows},), one for each sequence, but got "
             f"{tuple(lengths.shape)}"
         )
-    lengths = integers("lengths", lengths)
-    if not routing.in_onnx_export():
-        lengths = ranges.in_range(lengths, steps, "length")
+    lengths = ranges.in_range(integers("lengths", lengths), steps, "length")
     return Timeline(lengths.to(device), resets)

@@ -3,42 +3,32 @@
 import torch
 from torch import Tensor
 
-from rnn_layer.autograd.bptt import Layer
-
-_ACTIVATIONS = {
-    "tanh": "Tanh",
-    "relu": "Relu",
-    "sigmoid": "Sigmoid",
-    "softplus": "Softplus",
-    "identity": "Affine",
-}
+from rnn_layer.equations.activations import ACTIVATIONS
+from rnn_layer.equations.bptt import Layer
 
 
-def rnn_node(layer: Layer) -> tuple[Tensor, Tensor]:
-    """Emit one RNN node, and return its states and final state."""
+def rnn_node(layer: Layer) -> tuple[Tensor, Tensor] | None:
+    """Emit one RNN node, and return its states and final state; or None if it cannot serve."""
     if torch.jit.is_tracing():
         raise RuntimeError("the TorchScript exporter is not supported: pass dynamo=True")
-    for name, value in ("leak", layer.leak), ("resets", layer.resets), ("noise_std", layer.noise):
-        if value is not None:
-            raise NotImplementedError(f"ONNX's RNN operator cannot express {name}")
-
-    x, weight_ih, weight_hh, initial, lengths = (
-        layer.x,
-        layer.weight_ih,
-        layer.weight_hh,
-        layer.initial,
-        layer.lengths,
-    )
+    if layer.noise_std:
+        raise NotImplementedError("an ONNX export cannot express noise_std: call eval() first")
+    x, weight_ih, biases, weight_hh, initial, leak = layer[:6]
+    lengths, resets, reverse = layer.timeline
+    name = ACTIVATIONS[layer.nonlinearity].onnx if layer.nonlinearity in ACTIVATIONS else None
+    # onnxruntime has no RNN in float64.
+    if name is None or leak is not None or resets is not None or weight_hh.dtype == torch.float64:
+        return None
     steps, rows, units = x.shape[0], x.shape[1], weight_hh.shape[0]
     if weight_ih is None or not x.is_floating_point():
         x = x if weight_ih is None else torch.nn.functional.embedding(x, weight_ih.T)
         weight_ih = torch.eye(units, dtype=weight_hh.dtype, device=weight_hh.device)
     attributes: dict[str, object] = {
         "hidden_size": units,
-        "direction": "reverse" if layer.reverse else "forward",
-        "activations": [_ACTIVATIONS[layer.nonlinearity]],
+        "direction": "reverse" if reverse else "forward",
+        "activations": [name],
     }
-    if layer.nonlinearity == "identity":
+    if name == "Affine":
         attributes |= {"activation_alpha": [1.0], "activation_beta": [0.0]}
     states, final = torch.onnx.ops.symbolic_multi_out(
         "RNN",
@@ -46,9 +36,9 @@ def rnn_node(layer: Layer) -> tuple[Tensor, Tensor]:
             x,
             weight_ih[None],
             weight_hh[None],
-            None
-            if layer.bias is None
-            else torch.cat([layer.bias, torch.zeros_like(layer.bias)])[None],
+            torch.cat([*biases, *[torch.zeros_like(biases[0])] * (2 - len(biases))])[None]
+            if biases
+            else None,
             None if lengths is None else lengths.int(),
             None if initial is None else initial[None],
         ],

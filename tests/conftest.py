@@ -3,6 +3,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from rnn_layer import use_backend
+from rnn_layer.autograd import replay
 
 settings.register_profile(
     "seeded",
@@ -19,8 +20,9 @@ if torch.cuda.is_available():
 
 
 @pytest.fixture(autouse=True)
-def _seed():
+def _fresh_start():
     torch.manual_seed(0)
+    replay._plans.clear()
 
 
 @pytest.fixture(params=PLACES, ids="-".join)

@@ -2,6 +2,7 @@
 
 import torch
 import torch.nn.functional as F
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from rnn_layer import RNN
 
@@ -20,7 +21,7 @@ def recurrence(
 ):  # fmt: skip
     steps, rows, units = *drive.shape[:2], len(weight)
     zero = weight.new_zeros(units)
-    outputs, finals = [], []
+    outputs, finals, g = [], [], ACTIVATIONS.get(nonlinearity, nonlinearity)
     for row in range(rows):
         length = steps if lengths is None else int(lengths[row])
         h, column = zero if h0 is None else h0[row], [zero] * steps
@@ -28,15 +29,31 @@ def recurrence(
             boundary = t + 1 if reverse else t
             if resets is not None and boundary < length and resets[boundary, row]:
                 h = zero
-            h = (1 - leak) * h + leak * ACTIVATIONS[nonlinearity](
-                project(drive[t, row]) + weight @ h
-            )
+            h = (1 - leak) * h + leak * g((project(drive[t, row]) + weight @ h)[None])[0]
             column[t] = h
             if seen is not None:
                 seen[t, row] = h
         outputs.append(torch.stack(column))
         finals.append(h)
     return torch.stack(outputs, 1), torch.stack(finals)
+
+
+def scan(step, carry, xs=None, steps=None, lengths=None, reverse=False):
+    """The loop that a user would write."""
+    steps, ys = steps or len(tree_leaves(xs)[0]), {}
+    for t in reversed(range(steps)) if reverse else range(steps):
+        following, y = step(carry, tree_map_only(torch.Tensor, lambda x, t=t: x[t], xs))
+        if lengths is not None:
+
+            def choose(new, old, real=t < torch.as_tensor(lengths)):
+                return torch.where(real.view(-1, *[1] * (new.dim() - 1)), new, old)
+
+            following = tree_map(choose, following, carry)
+            y = tree_map_only(torch.Tensor, lambda each: choose(each, torch.zeros_like(each)), y)
+        carry, ys[t] = following, y
+    return carry, tree_map(
+        lambda *each: None if each[0] is None else torch.stack(each), *map(ys.get, range(steps))
+    )
 
 
 def affine(weight, bias):

@@ -163,17 +163,13 @@ def test_strided_tensors():
 
 
 @pytest.mark.parametrize("batched", [False, True])
-def test_in_place_edits(backend, batched):
+def test_in_place_edits(batched):
     rnn = one_unit()
     output, h_n = rnn(column(1, 1, 1) if batched else torch.ones(3, 1))
     h_n.detach_().zero_()
     near(output, [1, 1.5, 1.75])
-    if backend == "auto":  # so short a call runs under ordinary autograd
+    with pytest.raises(RuntimeError, match="inplace"):
         output.mul_(2).sum().backward()
-        near(rnn.weight_hh_l0.grad, 6)
-    else:
-        with pytest.raises(RuntimeError, match="inplace"):
-            output.mul_(2).sum().backward()
 
 
 def test_editing_the_networks_final_state_changes_no_gradient():

@@ -10,8 +10,11 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from rnn_layer import RNN, ElmanNetwork, SoftmaxHead, trace, use_backend
+from rnn_layer import RNN, ElmanNetwork, SoftmaxHead, scan, trace, use_backend
 from tests import oracle
+
+# Dynamo and opcheck read it themselves.
+pytestmark = pytest.mark.filterwarnings("ignore:The .grad attribute")
 
 
 @pytest.fixture(autouse=True)
@@ -138,7 +141,7 @@ def test_compiled_module_follows_use_backend_and_trace(monkeypatch):
     rnn, x = RNN(3, 5), torch.randn(4, 2, 3)
     compiled = torch.compile(rnn, backend="aot_eager")
     expected, _ = compiled(x)
-    monkeypatch.setattr("rnn_layer.kernels.cpu.recur", None)
+    monkeypatch.setattr("rnn_layer.kernels.cpu.time_loop", None)
     with use_backend("reference"):
         assert_close(compiled(x)[0], expected)
         with trace(rnn) as seen:
@@ -157,13 +160,12 @@ class OurCalls(TorchDispatchMode):
         return operator(*args, **kwargs or {})
 
 
-@pytest.mark.filterwarnings("ignore:The .grad attribute")  # opcheck reads it, in newer torch
 def test_opcheck(backend):
     with OurCalls() as seen:
         for model in Network(noise_std=0.1), Network(segment=2), Tagger("none"):
             model(*batch(4, 3))[0].sum().backward()
         torch.autograd.grad(model(*batch(4, 3))[1].sum(), model.rnn.leak, create_graph=True)
-    assert len(seen.calls) == 9
+    assert len(seen.calls) == 8
     for operator, arguments in seen.calls.items():
         differentiable = operator._opname in (
             "recurrence",
@@ -222,12 +224,110 @@ def test_onnx_with_ids():
     assert_runtime_agrees(proto, net, (torch.randint(6, (1, 9)),))
 
 
+class WithResets(WithLengths):
+    def forward(self, x, hx, lengths):
+        return self.module(x, hx=hx, lengths=lengths, resets=x[..., 0] > 1)
+
+
 @pytest.mark.parametrize(
-    ("name", "options", "keywords"),
-    [("leak", {"leak": 0.5}, {}), ("resets", {}, {"resets": torch.ones(4, 2, dtype=torch.bool)})],
+    ("wrapper", "options"),
+    [
+        (WithLengths, {"leak": 0.5}),
+        (WithResets, {"leak": torch.nn.Parameter(torch.linspace(0.1, 0.9, 5))}),
+        (WithLengths, {"nonlinearity": torch.nn.PReLU(5)}),
+        (WithResets, {"nonlinearity": torch.sin}),
+        (WithLengths, {"dtype": torch.float64}),
+    ],
+    ids=["leak", "learned leak and resets", "module", "function and resets", "float64"],
 )
-def test_onnx_refuses_by_name(name, options, keywords):
-    with pytest.raises(torch.onnx.OnnxExporterError, match=f"cannot express {name}"):
-        torch.onnx.export(
-            RNN(3, 5, **options).eval(), (torch.randn(4, 2, 3),), kwargs=keywords, verbose=False
-        )
+def test_onnx_scan_where_the_rnn_node_cannot_serve(wrapper, options):
+    model, free = wrapper(RNN(3, 5, bidirectional=True, **options)), Dim.DYNAMIC
+
+    def inputs(steps, lengths):
+        x, hx = torch.randn(steps, len(lengths), 3), torch.randn(2, len(lengths), 5)
+        return x.to(options.get("dtype")), hx.to(options.get("dtype")), torch.tensor(lengths)
+
+    proto = to_onnx(model, inputs(7, [7, 2]), ({0: free, 1: free}, {1: free}, {0: free}))
+    assert [node.op_type for node in proto.graph.node].count("Scan") == 2
+    assert_runtime_agrees(proto, model, inputs(11, [3, 0, 11]))
+
+
+@pytest.mark.filterwarnings("ignore:Exporting a model while it is in training mode")
+def test_onnx_refuses_noise_by_name():
+    with pytest.raises(torch.onnx.OnnxExporterError, match="cannot express noise_std"):
+        torch.onnx.export(RNN(3, 5, noise_std=0.1), (torch.randn(4, 2, 3),), verbose=False)
+
+
+class Scanning(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.recurrent, self.rate = torch.nn.Linear(3, 3), 0.3
+
+    def forward(self, x, lengths):
+        def step(carry, u):
+            v = carry["v"] + self.rate * (self.recurrent(carry["v"].tanh()) + u - carry["v"])
+            return {"v": v, "mean": 0.9 * carry["mean"] + v}, v
+
+        start = {"v": torch.zeros_like(x[0]), "mean": torch.zeros_like(x[0])}
+        last, vs = scan(step, start, x * 2, lengths=lengths, reverse=True)
+        return vs.sin(), last["mean"]
+
+
+def test_compiled_scan_is_not_unrolled():
+    model, graphs = Scanning(), []
+    compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)
+    for model.rate, sizes in (0.3, (40, 6)), (0.6, (50, 2)):
+        inputs = batch(*sizes)[::2]
+        with use_backend("numba"):
+            oracle.assert_same_values_and_gradients(
+                compiled(*inputs), model(*inputs), list(model.parameters())
+            )
+    assert 0 < max(len(graph.graph.nodes) for graph in graphs) < 25
+
+
+def test_exported_scan_has_free_sizes():
+    model, free = Scanning().eval(), Dim.DYNAMIC
+    shapes, inputs = ({0: free, 1: free}, {0: free}), batch(11, 4)[::2]
+    program = torch.export.export(model, batch(7, 6)[::2], dynamic_shapes=shapes)
+    assert_close(program.module()(*inputs), model(*inputs))
+    proto = to_onnx(model, batch(7, 6)[::2], shapes)
+    assert [node.op_type for node in proto.graph.node].count("Scan") == 1
+    assert_runtime_agrees(proto, model, inputs)
+
+
+@pytest.mark.parametrize(
+    ("g", "whole"), [(torch.nn.functional.gelu, True), (torch.nn.PReLU(5), False)]
+)
+def test_compiled_with_a_callable(g, whole):
+    rnn, x = RNN(3, 5, nonlinearity=g), torch.randn(4, 2, 3)
+    compiled = torch.compile(rnn, fullgraph=whole, backend="aot_eager")
+    with use_backend("numba"):
+        oracle.assert_same_values_and_gradients(compiled(x), rnn(x), list(rnn.parameters()))
+    assert_close(torch.export.export(rnn, (x,)).module()(x), rnn(x))
+
+
+def test_trace_around_a_compiled_training_step():
+    rnn, x = RNN(3, 5), torch.randn(12, 2, 3)
+
+    def train():
+        rnn(x)[0].square().sum().backward()
+
+    results = []
+    for run in train, torch.compile(train, backend="aot_eager"):
+        with trace(rnn) as seen:
+            run()
+        results.append((seen.state_grads, rnn.weight_hh_l0.grad))
+        rnn.zero_grad()
+    assert_close(*results)
+
+
+@pytest.mark.parametrize("segment", [None, 5])
+def test_compiled_autograd(segment):
+    net, ids = ElmanNetwork(4, 5, 4, segment=segment), torch.randint(4, (12, 2))
+    expected, (loss, _) = (
+        torch.autograd.grad(net(ids, ids)[0], list(net.parameters())),
+        net(ids, ids),
+    )
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+        loss.backward()
+    assert_close([parameter.grad for parameter in net.parameters()], list(expected))

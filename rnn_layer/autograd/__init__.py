@@ -1,5 +1,5 @@
-"""The equations, each written once, and the autograd Functions that run them on any back end.
+"""How the equations reach PyTorch.
 
-`bptt` and `softmax` hold the mathematics. `recurrence`, `head` and `elman` make autograd nodes
-of it, and `routing` decides in which form each call reaches PyTorch.
+`recurrence`, `head`, `network` and `loop` each hold a `Rule`: a forward and a backward, one step away
+from `rnn_layer.equations`. `rule` makes Functions and operators of them, and `routing` picks one.
 """

@@ -7,8 +7,10 @@ from torch import Tensor
 
 from rnn_layer.autograd import routing
 from rnn_layer.autograd.routing import Route
+from rnn_layer.kernels.script import repeated
 
 
+@repeated
 def _check(values: Tensor, highest: int, name: str) -> None:
     if not values.numel():
         return
@@ -43,6 +45,8 @@ def _whole_batch(info: Any, dims: Any, *arguments: Any) -> tuple[Tensor, int]:
 
 def in_range(values: Tensor, highest: int, name: str) -> Tensor:
     """Return `values`, after checking that they lie from 0 (reals: above 0) to `highest`."""
+    if routing.in_onnx_export():  # which has no way to raise
+        return values
     if routing.route((values,)) is Route.DIRECT:
         _check(values.detach() if values.requires_grad else values, highest, name)
         return values
@@ -51,13 +55,18 @@ def in_range(values: Tensor, highest: int, name: str) -> Tensor:
     return values + (checked - values.detach()) if values.is_floating_point() else checked
 
 
+@repeated
+def _all_count(ids: Tensor, classes: int, ignore_index: int) -> bool:
+    low, high = (bound.item() for bound in ids.aminmax())
+    return low >= 0 and high < classes and not low <= ignore_index <= high
+
+
 def counted_targets(
     ids: Tensor, real: Tensor | None, classes: int, ignore_index: int
 ) -> tuple[Tensor, Tensor | None]:
     """The ids, checked and with 0 for ignored ones, and the mask of those that count."""
-    if real is None and ids.is_cpu and routing.route((ids,)) is Route.DIRECT and ids.numel():
-        low, high = (bound.item() for bound in ids.aminmax())
-        if low >= 0 and high < classes and not low <= ignore_index <= high:
-            return ids, None
+    is_readable = ids.is_cpu and routing.route((ids,)) is Route.DIRECT and ids.numel()
+    if real is None and is_readable and _all_count(ids, classes, ignore_index):
+        return ids, None
     mask = ids != ignore_index if real is None else (ids != ignore_index) & real
     return in_range(ids.where(mask, 0), classes - 1, "target"), mask

@@ -1,17 +1,21 @@
 """How a call reaches the kernels. No single form is both quick and understood by all of PyTorch."""
 
+import contextlib
 import enum
-from collections.abc import Callable, Iterable, Sequence
+import functools
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import _functorch
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack, is_in_torch_dispatch_mode
 
 without_autocast = torch._C._DisableAutocast
 
+TRACE_NEEDS_EAGER = "trace needs eager tensors: it cannot see into torch.func or an export"
 _PLAIN = Tensor, torch.nn.Parameter
 
 
@@ -19,13 +23,21 @@ class Route(enum.Enum):
     DIRECT = enum.auto()  # ordinary eager tensors: a bare Function, or no Function at all
     OPERATOR = enum.auto()  # compile, export, meta tensors, dispatch modes: an opaque operator
     TRANSFORMED = enum.auto()  # torch.func and forward mode: a Function with a rule for each
-    COMPOSITE = (
-        enum.auto()
-    )  # where a Function would be silently wrong: the reference, under autograd
+    COMPOSITE = enum.auto()  # a Function would be silently wrong: plain torch, under autograd
 
 
 def in_forward_mode() -> bool:
-    return forward_ad._current_level >= 0
+    # A compiled `jvp` leaves the level alone.
+    return forward_ad._current_level >= 0 or _functorch.TransformType.Jvp in _transforms()
+
+
+def _transforms() -> list[Any]:
+    return [layer.key() for layer in _functorch.get_interpreter_stack() or ()]
+
+
+def carries_tangents() -> bool:
+    """Forward mode is on, and this is not the inside of a Function, where it is switched off."""
+    return in_forward_mode() and torch._C._is_fwd_grad_enabled()
 
 
 def in_onnx_export() -> bool:
@@ -36,7 +48,7 @@ def in_onnx_export() -> bool:
 def route(values: Iterable[Any]) -> Route:
     """Choose from the state of PyTorch and from the tensors among `values`."""
     if torch._C._are_functorch_transforms_active():
-        kinds = [layer.key() for layer in _functorch.get_interpreter_stack()]
+        kinds = _transforms()
         # A Function's `jvp` is invisible to an outer forward mode.
         nested = kinds.count(_functorch.TransformType.Jvp) > 1
         if nested or _functorch.TransformType.Functionalize in kinds:
@@ -46,6 +58,8 @@ def route(values: Iterable[Any]) -> Route:
     for value in values:
         if not isinstance(value, Tensor):
             continue
+        if value.is_complex():  # the derivatives by hand leave out the conjugates
+            return Route.COMPOSITE
         if type(value) not in _PLAIN or value.is_meta:
             found = Route.OPERATOR
         elif not torch._C._has_storage(value):
@@ -53,11 +67,28 @@ def route(values: Iterable[Any]) -> Route:
             return (
                 Route.COMPOSITE if _functorch.is_legacy_batchedtensor(value) else Route.TRANSFORMED
             )
-    if in_forward_mode():
+    if forward_ad._current_level >= 0:
         return Route.TRANSFORMED
-    if is_in_torch_dispatch_mode() or torch._C._get_tracing_state():
-        return Route.OPERATOR
-    return found
+    if is_in_torch_dispatch_mode():
+        return Route.COMPOSITE if _counts_operations() else Route.OPERATOR
+    return Route.OPERATOR if torch._C._get_tracing_state() else found
+
+
+def _counts_operations() -> bool:
+    # By name: its module would load Triton, and it takes no formula once it has been made.
+    return any(
+        type(mode).__name__ == "_FlopCounterMode" for mode in _get_current_dispatch_mode_stack()
+    )
+
+
+def is_watched(values: Iterable[Any]) -> bool:
+    """A kernel must not run on these values unseen, or they have no memory for it to run on."""
+    unreal = (type(v) not in _PLAIN or v.is_meta for v in values if isinstance(v, Tensor))
+    return is_in_torch_dispatch_mode() or any(unreal)
+
+
+def is_eager(values: Iterable[Any]) -> bool:
+    return not torch.compiler.is_compiling() and route(values) is Route.DIRECT
 
 
 def backward_route(values: Iterable[Any]) -> Route:
@@ -71,77 +102,65 @@ def frees_graph() -> bool:
     return not torch._C._autograd._get_current_graph_task_keep_graph()
 
 
-def wanted(values: Sequence[Any]) -> list[bool]:
-    """Which of the values a backward pass will owe a gradient."""
-    recording = torch.is_grad_enabled()
-    return [recording and isinstance(value, Tensor) and value.requires_grad for value in values]
+def any_wanted(values: Iterable[Any]) -> bool:
+    """A backward pass will owe one of the values a gradient."""
+    if torch.is_grad_enabled():
+        for value in values:
+            if isinstance(value, Tensor) and value.requires_grad:
+                return True
+    return False
 
 
-def save(ctx: Any, values: Sequence[Any], for_forward: bool = False) -> None:
-    """Keep a mix of tensors and options on a context, the tensors under autograd's care."""
-    tensors = [value if isinstance(value, Tensor) else None for value in values]
-    ctx.options = [None if isinstance(value, Tensor) else value for value in values]
-    ctx.save_for_backward(*tensors)
-    if for_forward:
-        ctx.save_for_forward(*tensors)
+def may_vary(tensor: Tensor) -> bool:
+    """A derivative of some mode and level may be taken with respect to it."""
+    if _functorch.is_functorch_wrapped_tensor(tensor) or _functorch.is_legacy_batchedtensor(tensor):
+        return True
+    is_dual = in_forward_mode() and forward_ad.unpack_dual(tensor).tangent is not None
+    return is_dual or any_wanted((tensor,))
 
 
-def saved(ctx: Any) -> list[Any]:
-    pairs = zip(ctx.saved_tensors, ctx.options, strict=True)
-    return [option if tensor is None else tensor for tensor, option in pairs]
+@contextlib.contextmanager
+def outside_jit_trace() -> Iterator[None]:
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
 
 
-def operator(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """Register `run`, which returns a tuple of tensors or None, as an opaque operator."""
+class _Unviewed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, view: Tensor) -> Tensor:
+        return view.detach()
 
-    def call(*arguments: Any) -> tuple[Tensor | None, ...]:
-        # Functions switch forward mode off around this call. Without one, tangents would vanish.
-        if in_forward_mode() and torch._C._is_fwd_grad_enabled():
-            raise RuntimeError(
-                f"rnn_layer::{name} has no forward-mode derivative once exported or compiled: "
-                "differentiate the original module"
-            )
-        with without_autocast():
-            return tuple(None if out is None else out.contiguous() for out in run(*arguments))
-
-    defined = torch.library.custom_op(f"rnn_layer::{name}", call, mutates_args=(), schema=schema)
-    defined.register_fake(fake)
-    return defined
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        return grads
 
 
-def register_row_vmap(
-    defined: Any, row_axes: Sequence[int | None], out_axes: Sequence[int]
-) -> None:
-    """Batch an operator whose rows are independent. A row axis of None marks a shared argument."""
+def unviewed(view: Tensor) -> Tensor:
+    """The same memory as a tensor of its own, because a view forbids some in-place operators."""
+    if not is_eager((view,)):
+        return view
+    return _Unviewed.apply(view) if view.requires_grad else view.detach()
 
-    def rule(info: Any, dims: Sequence[int | None], *arguments: Any) -> tuple[Any, Any]:
-        size, described = info.batch_size, list(zip(arguments, dims, row_axes, strict=True))
-        if any(dim is not None and axis is None for _, dim, axis in described):
-            runs = [
-                defined(
-                    *(value if dim is None else value.select(dim, i) for value, dim, _ in described)
-                )
-                for i in range(size)
-            ]
-            stacks = [
-                None if column[0] is None else torch.stack(column)
-                for column in zip(*runs, strict=True)
-            ]
-            return tuple(stacks), tuple(None if stack is None else 0 for stack in stacks)
 
-        def fold(value: Any, dim: int | None, axis: int | None) -> Any:
-            if value is None or axis is None:
-                return value
-            if dim is None:
-                value, dim = value.expand(size, *value.shape), 0
-            return value.movedim(dim, axis).flatten(axis, axis + 1)
+def stacked(tensors: list[Tensor]) -> Tensor:
+    """`torch.stack`, but without a copy of a lone tensor that no backward pass reads."""
+    if len(tensors) == 1 and is_eager(tensors):
+        return unviewed(tensors[0].unsqueeze(0))
+    return torch.stack(tensors)
 
-        outputs = list(zip(defined(*(fold(*each) for each in described)), out_axes, strict=True))
-        return (
-            tuple(
-                None if out is None else out.unflatten(axis, (size, -1)) for out, axis in outputs
-            ),
-            tuple(None if out is None else axis for out, axis in outputs),
-        )
 
-    defined.register_vmap(rule)
+def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compiler.disable`, without loading Dynamo where nothing else has."""
+    disabled = functools.cache(lambda: torch.compiler.disable(function))
+
+    @functools.wraps(function)
+    def run(*arguments: Any, **keywords: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(function)(*arguments, **keywords)
+        return (disabled() if "torch._dynamo" in sys.modules else function)(*arguments, **keywords)
+
+    return run

@@ -3,32 +3,23 @@
 Nothing here works in place, so autograd and `torch.func` can differentiate it.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
+import functools
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rnn_layer.kernels.interface import Targets, negligible, sum_dtype
-from rnn_layer.kernels.timeline import Timeline, masked
+from rnn_layer.kernels.interface import Loop, Results
+from rnn_layer.kernels.timeline import Timeline, masked, walk
+from rnn_layer.programs import noise
+from rnn_layer.programs.primitives import PRIMITIVES, sum_dtype
+from rnn_layer.programs.program import Node, Program, ancestors, descendants, parse
 
 CHUNK_BYTES = 16 << 20
 
-
-class Activation(NamedTuple):
-    value: Callable[[Tensor], Tensor]
-    slope: Callable[[Tensor], Tensor]  # g' as a function of g's output
-
-
-ACTIVATIONS = {
-    "tanh": Activation(torch.tanh, lambda g: 1 - g * g),
-    "relu": Activation(torch.relu, lambda g: (~(g <= 0)).to(g.dtype)),
-    "sigmoid": Activation(torch.sigmoid, lambda g: g * (1 - g)),
-    # The default threshold of 20 is visible in float64.
-    "softplus": Activation(lambda x: F.softplus(x, threshold=40), lambda g: -torch.expm1(-g)),
-    "identity": Activation(lambda x: x, torch.ones_like),
-}
+empty = Tensor.new_empty
 
 
 def linear(
@@ -53,15 +44,7 @@ def outer(
     return left.T @ right if total is None else torch.addmm(total, left.T, right)
 
 
-def outer_diagonal(
-    left: Tensor, right: Tensor, mask: Tensor | None = None, total: Tensor | None = None
-) -> Tensor:
-    dtype = sum_dtype(left.dtype)
-    sums = as_rows(masked(left, mask).to(dtype) * masked(right, mask)).sum(0)
-    return sums if total is None else total + sums
-
-
-def look_up(ids: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def look_up(ids: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     columns = F.embedding(ids, weight.T)
     return columns if bias is None else columns + bias
 
@@ -72,151 +55,87 @@ def sum_by_id(left: Tensor, ids: Tensor, count: int) -> Tensor:
     return torch.ops.aten.embedding_dense_backward(rows, ids.reshape(-1), count, -1, False).T
 
 
-def step(
-    drive: Tensor, weight: Tensor, previous: Tensor, leak: Tensor | float | None, nonlinearity: str
-) -> tuple[Tensor, Tensor]:
-    """One step: the new state, in the dtype of `previous`, and g's output."""
-    if previous.dtype != drive.dtype:  # half precision: the sum is not rounded
-        total = drive + F.linear(previous.to(drive.dtype), weight).to(previous.dtype)
-    elif previous.dim() == 2:
-        total = torch.addmm(drive, previous, weight.T)
-    else:
-        total = drive + F.linear(previous, weight)
-    activation = ACTIVATIONS[nonlinearity].value(total)
-    state = activation if leak is None else (1 - leak) * previous + leak * activation
-    return state, activation
+def _evaluate(node: Node, loop: Loop, *arguments: Tensor) -> Tensor:
+    """One node, for one step (B, units) or for all (T, B, units). Any axis may be broadcast."""
+    op, width, _, detail = node
+    dtype = sum_dtype(loop.frame.dtype)
+    if op == "sequence":
+        return Timeline(loop.lengths).filled(loop.sequences[detail]).to(dtype)
+    if op == "constant":
+        return torch.atleast_1d(loop.constants[detail].to(dtype))
+    if op == "literal":
+        return loop.frame.new_full((1,), float(detail), dtype=dtype)
+    if op == "uniform":
+        assert loop.keys is not None
+        return noise.uniform(loop.keys, detail, width, dtype)
+    if op == "one_hot":
+        assert loop.keys is not None
+        return (torch.arange(width, device=loop.keys.device) == loop.keys[..., :1]).to(dtype)
+    x = arguments[0]
+    if op == "spread":
+        return x.expand(*x.shape[:-1], width)
+    if op in PRIMITIVES:
+        return PRIMITIVES[op].run(*arguments)
+    if op == "product":
+        matrix = loop.matrices[detail[0]]
+        return (x.to(matrix.dtype) @ (matrix.T if detail[1] else matrix)).to(dtype)
+    if op == "slice":
+        return x[..., detail : detail + width]
+    if op == "cat":
+        leading = torch.broadcast_tensors(*(part[..., :1] for part in arguments))[0].shape[:-1]
+        return torch.cat([part.expand(*leading, part.shape[-1]) for part in arguments], -1)
+    if op in ("sum", "max"):
+        return x.sum(-1, keepdim=True) if op == "sum" else x.amax(-1, keepdim=True)
+    units = torch.tensor(detail, device=x.device)
+    if op == "gather":
+        return x.index_select(-1, units)
+    return x.new_zeros(*x.shape[:-1], width).index_add(-1, units, x)
 
 
-def _walk(
-    advance: Callable[[int, Tensor], tuple[Tensor, ...]],
-    state: Tensor,
-    steps: int,
-    timeline: Timeline,
-) -> tuple[Tensor, list[Tensor]]:
-    """Call `advance(t, state)` in order; its first result is the next state. Stack the results."""
-    real = timeline.real(steps)
-    results: list[tuple[Tensor, ...]] = [()] * steps
-    for t in reversed(range(steps)) if timeline.reverse else range(steps):
-        results[t] = advance(t, state)
-        state = results[t][0] if real is None else results[t][0].where(real[t, :, None], state)
-    return state, [masked(torch.stack(column), real) for column in zip(*results, strict=True)]
+@functools.lru_cache(1024)
+def _schedule(program: Program) -> tuple[list[Node], list[int], list[int]]:
+    """The nodes; those that can be computed for all steps at once; and those that must wait."""
+    nodes = [
+        node._replace(op="spread", arguments=node.arguments[:1]) if node.op == "function" else node
+        for node in program.nodes
+    ]
+    live = ancestors(nodes, (*program.carries, *program.outputs, *program.totals))
+    waiting = descendants(nodes, (i for i in live if nodes[i].op == "carry"))
+    return nodes, [i for i in live if i not in waiting], [i for i in live if i in waiting]
 
 
-def _start(sequence: Tensor, initial: Tensor | None) -> Tensor:
-    if initial is None:
-        return sequence.new_zeros(sequence.shape[1:], dtype=sum_dtype(sequence.dtype))
-    return initial
+def time_loop(loop: Loop) -> Results:
+    program, (steps, rows, _), dtype = parse(loop.program), loop.frame.shape, loop.frame.dtype
+    nodes, at_once, in_turn = _schedule(program)
+    values: dict[int, Tensor] = {}
+    for i in at_once:
+        values[i] = _evaluate(nodes[i], loop, *(values[a] for a in nodes[i].arguments))
+    results = *program.outputs, *program.totals
+    read = {*program.carries, *results, *(a for i in in_turn for a in nodes[i].arguments)}
+    by_step = {i: values[i].unbind() for i in at_once if i in read and values[i].dim() == 3}
 
+    def advance(t: int, carries: list[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        values.update((i, each[t]) for i, each in by_step.items())
+        for i in in_turn:
+            node = nodes[i]
+            if node.op == "carry":
+                values[i] = carries[node.detail]
+            else:
+                values[i] = _evaluate(node, loop, *[values[a] for a in node.arguments])
+        return [whole(i) for i in program.carries], [whole(i) for i in results]
 
-def recur(
-    drive: Tensor,
-    weight: Tensor,
-    initial: Tensor | None,
-    leak: Tensor | None,
-    nonlinearity: str,
-    timeline: Timeline,
-    overwrite: bool = False,
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    steps = len(drive)
-    real = timeline.real(steps)
-    drives = masked(drive, real).unbind()
-    cuts = timeline.resets
-    if cuts is not None and timeline.reverse:
-        cuts = F.pad((cuts if real is None else cuts & real)[1:], (0, 0, 0, 1))
+    def whole(i: int) -> Tensor:
+        shape = rows, nodes[i].width
+        return values[i] if values[i].shape == shape else values[i].expand(shape)
 
-    def advance(t: int, state: Tensor) -> tuple[Tensor, ...]:
-        previous = state if cuts is None else masked(state, ~cuts[t])
-        results = step(drives[t], weight, previous, leak, nonlinearity)
-        return results[:1] if leak is None else results
-
-    final, stacks = _walk(advance, _start(drive, initial), steps, timeline)
-    return stacks[0].to(drive.dtype), final, None if leak is None else stacks[1].to(drive.dtype)
-
-
-def scan(
-    inputs: Tensor,
-    weight: Tensor,
-    initial: Tensor | None,
-    leak: Tensor | None,
-    after: Tensor | None,
-    before: Tensor | None,
-    timeline: Timeline,
-    flush: bool = True,  # autograd must not see it: it would zero the derivative at y = 0
-) -> tuple[Tensor, Tensor]:
-    steps, tiny = len(inputs), negligible(inputs.dtype)
-    real, linked = timeline.real(steps), timeline.linked(steps)
-    inputs = masked(inputs, real)
-
-    def advance(t: int, y: Tensor) -> tuple[Tensor]:
-        source = t + 1 if timeline.reverse else t - 1
-        if 0 <= source < steps:
-            sent = y if before is None else before[source] * y
-            passed = (sent.to(weight.dtype) @ weight).to(y.dtype)
-            passed = passed if after is None else after[t] * passed
-            passed = passed if leak is None else passed + (1 - leak) * y
-            passed = masked(passed, None if linked is None else linked[min(t, source)])
-            # A row that has not begun still holds its initial value.
-            y = passed if real is None else passed.where(real[source, :, None], y)
-        y = y + inputs[t]
-        return (y.masked_fill(y.abs() < tiny, 0) if flush else y,)
-
-    final, (outputs,) = _walk(advance, _start(inputs, initial), steps, timeline)
-    return outputs.to(inputs.dtype), final
-
-
-def slopes(activations: Tensor, nonlinearity: str, leak: Tensor | None) -> Tensor:
-    """dh_t/d(drive_t) = leak g'_t"""
-    slope = ACTIVATIONS[nonlinearity].slope(activations)
-    return slope if leak is None else (leak * slope).to(slope.dtype)
-
-
-def bptt(
-    grad_states: Tensor,
-    weight: Tensor,
-    grad_final: Tensor | None,
-    leak: Tensor | None,
-    activations: Tensor,
-    nonlinearity: str,
-    timeline: Timeline,
-    keep_totals: bool,
-    scan: Callable[..., tuple[Tensor, ...]] = scan,
-) -> tuple[Tensor, Tensor | None, Tensor]:
-    # (7)  dL/dh_t = (its own step's gradient) + W_hhᵀ (dL/dh_{t+1} ⊙ g'_{t+1})
-    slope = slopes(activations, nonlinearity, leak)
-    totals, at_first = scan(grad_states, weight, grad_final, leak, None, slope, timeline.flipped())
-    return totals * slope, totals, at_first
-
-
-def cross_entropy(
-    logits: Tensor,
-    targets: Targets,
-    mask: Tensor | None,
-    scale: Tensor | None,
-    with_gradient: bool,
-) -> tuple[Tensor, Tensor | None]:
-    log_p = torch.log_softmax(logits, -1, dtype=sum_dtype(logits.dtype))
-    ids, mass, spread = targets
-
-    # L = -Σ_j y_j log ŷ_j
-    losses = total = log_p.new_zeros(log_p.shape[0])
-    if ids is not None:
-        ids = ids.unsqueeze(1)
-        total = mass = total + 1 if mass is None else mass
-        losses = -mass * log_p.gather(1, ids).squeeze(1)
-    if spread is not None:
-        spread = masked(spread, mask) if spread.dim() == 2 else spread
-        total = total + spread.sum(-1)
-        losses = losses - (spread * log_p).sum(-1)
-    losses = losses if mask is None else losses.where(mask, 0)
-    if not with_gradient:
-        return losses, None
-
-    # (1)  dL/dz = (Σ_j y_j) ŷ - y, the product of (2) and (3)
-    gradient = total.unsqueeze(1) * log_p.exp()
-    if ids is not None and mass is not None:
-        gradient = gradient.scatter_add(1, ids, -mass.unsqueeze(1))
-    if spread is not None:
-        gradient = gradient - spread
-    if scale is not None:
-        gradient = gradient * masked(scale.unsqueeze(1), mask)
-    return losses, masked(gradient, mask).to(logits.dtype)
+    initial: Any = [carry.to(sum_dtype(dtype)) for carry in loop.initial] or [
+        loop.frame.new_zeros((rows, width), dtype=sum_dtype(dtype))
+        for width in program.widths(program.carries)
+    ]
+    finals, stacks = walk(advance, initial, steps, Timeline(loop.lengths, None, loop.reverse))
+    count = len(program.outputs)
+    return Results(
+        [final.clone(memory_format=torch.contiguous_format) for final in finals],
+        [stack.to(dtype) for stack in stacks[:count]],
+        [stack.sum((0, 1) if loop.pools_rows else 0) for stack in stacks[count:]],
+    )

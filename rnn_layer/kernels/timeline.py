@@ -1,9 +1,13 @@
 """Which steps of a batch are real, and which of them pass a state on."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Annotated, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+from rnn_layer.records import Axes
 
 
 def masked(values: Tensor, mask: Tensor | None) -> Tensor:
@@ -21,8 +25,8 @@ def both(first: Tensor | None, second: Tensor | None) -> Tensor | None:
 class Timeline(NamedTuple):
     """The order in which a loop visits the T steps of B rows. A mask of None is all True."""
 
-    lengths: Tensor | None = None  # (B,) int64, each from 0 to T
-    resets: Tensor | None = None  # (T, B) bool: a boundary between t - 1 and t
+    lengths: Annotated[Tensor | None, Axes("B")] = None  # int64, from 0 to T
+    resets: Annotated[Tensor | None, Axes("TB")] = None  # True parts step t from t - 1
     reverse: bool = False
 
     def flipped(self) -> "Timeline":
@@ -38,6 +42,23 @@ class Timeline(NamedTuple):
         if self.lengths is None:
             return None
         return torch.arange(steps, device=self.lengths.device).unsqueeze(1) < self.lengths
+
+    def filled(self, sequence: Tensor) -> Tensor:
+        """A sequence (T, B, ...) with its padding replaced by some real step's values.
+
+        A plain loop computes padded steps too. They get no gradient, but zero times NaN is NaN.
+        """
+        real = self.real(sequence.shape[0])
+        if real is None or self.lengths is None or not real.numel():
+            return sequence
+        filler = sequence[0].index_select(0, self.lengths.argmax().view(1))
+        return choose(real, sequence, choose(real.any(), filler, filler.new_zeros(())))
+
+    def cuts(self) -> Tensor | None:
+        """(T, B): the step starts from a state of zeros, because of a reset."""
+        if self.resets is None or not self.reverse:
+            return self.resets
+        return F.pad(both(self.real(self.resets.shape[0]), self.resets)[1:], (0, 0, 0, 1))  # type: ignore[index]
 
     def linked(self, steps: int) -> Tensor | None:
         """(T - 1, B): a state passes between steps t and t + 1."""
@@ -68,14 +89,28 @@ class Timeline(NamedTuple):
         index = (self.lengths - 1).clamp(min=0).view(1, -1, 1)
         return sequence.gather(0, index.expand(1, -1, sequence.shape[2]))[0]
 
-    def previous(self, sequence: Tensor, initial: Tensor | None = None) -> Tensor:
-        """(T, B, H): the state p_t that each step starts from; zero at resets and in padding."""
-        steps = sequence.shape[0]
-        passed = masked(self.senders(sequence), self.linked(steps))
-        edge = torch.zeros_like(sequence.narrow(0, 0, 1))
-        shifted = torch.cat([passed, edge] if self.reverse else [edge, passed])
-        if initial is None:
-            return shifted
-        time = torch.arange(steps, device=sequence.device).view(-1, 1, 1)
-        entering = masked(initial, self.reads_initial()).to(sequence.dtype)
-        return torch.where(time == self.first(time.expand(-1, len(initial), 1)), entering, shifted)
+
+def walk(
+    advance: Callable[[int, list[Tensor]], tuple[Sequence[Tensor], Sequence[Tensor]]],
+    carries: list[Tensor],
+    steps: int,
+    timeline: Timeline,
+) -> tuple[list[Tensor], list[Tensor]]:
+    """The plain loop. `advance(t, carries)` gives the next carries and outputs, which are stacked."""
+    real = timeline.real(steps)
+    results: list[Sequence[Tensor]] = [()] * steps
+    for t in reversed(range(steps)) if timeline.reverse else range(steps):
+        following, results[t] = advance(t, carries)
+        if real is not None:
+            following = [choose(real[t], *pair) for pair in zip(following, carries, strict=True)]
+        carries = list(following)
+    stacks = [torch.stack(column) for column in zip(*results, strict=True)]
+    return carries, stacks if real is None else [choose(real, s, s.new_zeros(())) for s in stacks]
+
+
+def choose(mask: Tensor, yes: Tensor, no: Tensor) -> Tensor:
+    """`torch.where`, with a mask over the leading axes."""
+    mask = mask[(..., *[None] * (yes.dim() - mask.dim()))]
+    if yes.dtype == no.dtype == torch.bool:  # for which onnxruntime has no Where
+        return (mask & yes) | (~mask & no)
+    return torch.where(mask, yes, no)

@@ -1,1 +1,1 @@
-"""The modules: parameters, options and shapes. The mathematics is in `rnn_layer.autograd`."""
+"""The modules: parameters, options and shapes. The mathematics is in `rnn_layer.equations`."""

@@ -4,15 +4,13 @@ import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from rnn_layer import checks, functional
-from rnn_layer.autograd import noise
-from rnn_layer.checks import Lengths
-from rnn_layer.kernels.timeline import masked
+from rnn_layer.checks import Leak, Lengths, Nonlinearity
 from rnn_layer.nn.head import CrossEntropyOptions, initialise_linear
-from rnn_layer.nn.recurrent import Recurrent, time_major
+from rnn_layer.nn.recurrent import Recurrent, as_fx_leaf, time_major
 
 
 class ElmanNetwork(Recurrent, CrossEntropyOptions):
@@ -34,12 +32,12 @@ class ElmanNetwork(Recurrent, CrossEntropyOptions):
         input_size: int,
         hidden_size: int,
         num_classes: int,
-        nonlinearity: str = "tanh",
+        nonlinearity: Nonlinearity = "tanh",
         batch_first: bool = False,
         reduction: str = "mean",
         segment: int | None = None,
         *,
-        leak: Tensor | float = 1.0,
+        leak: Leak = 1.0,
         noise_std: float = 0.0,
         ignore_index: int = -100,
         label_smoothing: float = 0.0,
@@ -64,7 +62,7 @@ class ElmanNetwork(Recurrent, CrossEntropyOptions):
         self.bias_h = parameter(hidden_size)
         self.weight_out = parameter(num_classes, hidden_size)
         self.bias_out = parameter(num_classes)
-        self._set_dynamics(nonlinearity, leak, noise_std, device)
+        self._set_dynamics(nonlinearity, leak, noise_std, device, dtype)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -88,6 +86,9 @@ class ElmanNetwork(Recurrent, CrossEntropyOptions):
         x holds floats (T, B, I) or ids (T, B). Targets are ids (T, B) or probabilities (T, B, V);
         (B,) or (B, V) label each row at its last real step. Logits are zero in padding.
         """
+        if isinstance(x, Proxy):
+            options = {"hx": hx, "lengths": lengths, "resets": resets, "_every_step": _every_step}
+            return as_fx_leaf(self, x, targets, **options)
         if targets is None:
             return self._traced(self._logits, x, hx, lengths, resets, _every_step)
         return self._traced(self._loss, x, targets, hx, lengths, resets)
@@ -137,7 +138,7 @@ class ElmanNetwork(Recurrent, CrossEntropyOptions):
             lengths=lengths,
             resets=time_major("resets", resets, self.batch_first),
             segment=self.segment,
-            _observer=None if trace is None else trace.observer(0),
+            _trace=trace,
             **self._loss_options(),
         )
         return time_major("loss", loss, swapped), h_n
@@ -151,35 +152,13 @@ class ElmanNetwork(Recurrent, CrossEntropyOptions):
         every_step: bool,
         trace: Any = None,
     ) -> tuple[Tensor, Tensor]:
-        x, resets = (
-            time_major("x", x, self.batch_first),
-            time_major("resets", resets, self.batch_first),
-        )
-        precision, layer = functional.elman_layer(
-            x,
-            self.weight_ih,
-            self.weight_hh,
-            self.bias_h,
-            hx,
-            self.nonlinearity,
-            self.effective_leak,
-            lengths,
-            resets,
-        )
-        steps, rows = x.shape[:2]
-        if self.training and self.noise_std:
-            drawn = noise.seeded_noise(
-                noise.new_seed(), layer.weight_hh, steps, rows, 0, steps, self.noise_std
-            )
-            layer = layer._replace(noise=drawn)
-        states, final = functional.run_layer(layer, None if trace is None else trace.observer(0))
-        features = checks.cast(states if every_step else final, precision.result)
-        logits = F.linear(features, self.weight_out, self.bias_out)
-        if every_step:
-            logits = time_major(
-                "logits", masked(logits, layer.timeline.real(steps)), self.batch_first
-            )
-        return logits, precision.summed(final)
+        tensors = (
+            time_major("x", x, self.batch_first), self.weight_ih, self.weight_hh, self.bias_h, hx,
+            lengths, time_major("resets", resets, self.batch_first), self.weight_out, self.bias_out,
+        )  # fmt: skip
+        step = self.nonlinearity, self.effective_leak, self.noise_std if self.training else 0.0
+        logits, h_n = functional.elman_logits(tensors, *step, every_step, self.segment, trace)
+        return time_major("logits", logits, self.batch_first and every_step), h_n
 
     def extra_repr(self) -> str:
         segment = "" if self.segment is None else f", segment={self.segment}"

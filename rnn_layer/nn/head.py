@@ -6,10 +6,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from rnn_layer import checks
 from rnn_layer.checks import Precision
 from rnn_layer.functional import linear_cross_entropy
+from rnn_layer.nn.recurrent import as_fx_leaf
 
 
 class CrossEntropyOptions(nn.Module):
@@ -94,6 +96,8 @@ class SoftmaxHead(CrossEntropyOptions):
 
     def forward(self, h: Tensor, targets: Tensor | None = None) -> Tensor:
         """The logits (..., V) of h (..., H); given ids or probabilities as targets, the loss."""
+        if isinstance(h, Proxy):
+            return as_fx_leaf(self, h, targets)
         weight = self.weight
         if targets is not None:
             return linear_cross_entropy(h, weight, targets, bias=self.bias, **self._loss_options())

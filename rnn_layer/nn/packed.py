@@ -4,21 +4,25 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import PackedSequence
+
+from rnn_layer.autograd.routing import unviewed
 
 MOST_PADDING = 4  # a group's padded size, over its real size
 
 
 def run_packed(
-    run: Callable[[Tensor, Tensor | None, Tensor], tuple[Tensor, Tensor]],
-    packed: PackedSequence,
+    run: Callable[[Tensor, Tensor | None, Tensor | None], tuple[Tensor, Tensor]],
+    data: Tensor,
+    sizes: Tensor,
     hx: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """Call `run(x, hx, lengths)` on groups of sequences. States are in order of falling length.
 
     One group serves most batches. More keep one long sequence from padding many short ones.
     """
-    data, sizes = packed.data, packed.batch_sizes
+    if sizes[0] == sizes[-1]:  # nothing is padding
+        output, final = run(data.unflatten(0, (len(sizes), -1)), hx, None)
+        return unviewed(output.flatten(0, 1)), final
     rows = torch.arange(int(sizes[0]), device="cpu")
     lengths = torch.searchsorted(-sizes, -rows)
     step_starts = sizes.cumsum(0) - sizes

@@ -9,7 +9,7 @@ from pytorch_lightning import LightningModule
 from torch import Tensor, nn
 
 from rnn_layer import ElmanNetwork
-from rnn_layer.kernels.interface import sum_dtype
+from rnn_layer.programs.primitives import sum_dtype
 from rnn_layer.training import networks
 from rnn_layer.training.checkpoints import FORMAT_VERSION, our_part
 from rnn_layer.training.task import IGNORED, Batch, Task

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rnn_layer import RNN, checks, trace
+from rnn_layer import RNN, analysis, checks
 from rnn_layer.nn.recurrent import Recurrent
-from rnn_layer.nn.tracing import Record, Trace
+from rnn_layer.tracing import LayerRecord, ScanRecord, Trace, watch
 from rnn_layer.training import figures, measurements
 
 HISTOGRAM_VALUES = 1 << 13
@@ -59,11 +59,11 @@ class _Snapshot(NamedTuple):
     norms: np.ndarray | None
     reach: np.ndarray
     horizon: int
-    weight_hh: Tensor
+    weight_hh: Tensor | None
 
 
 class BPTTMonitor(_Callback):
-    """Log where gradients vanish or explode, for each `RNN` and `ElmanNetwork` in a model.
+    """Log where gradients vanish or explode, for each `RNN`, `ElmanNetwork` and `scan` in a model.
 
     It changes no weight and draws no random number from torch's generator.
 
@@ -78,6 +78,7 @@ class BPTTMonitor(_Callback):
         self.every_n_steps = every_n_steps
         self._tracing = contextlib.ExitStack()
         self._traces: dict[str, tuple[Recurrent, Trace]] = {}
+        self._scans: Trace | None = None  # only during a step that is measured
         self._scalars: dict[str, float] = {}
         self._undrawn: dict[str, _Snapshot] = {}
         self._history: dict[str, list[tuple[int, np.ndarray]]] = {}
@@ -94,10 +95,11 @@ class BPTTMonitor(_Callback):
         self._loss_scale = 1.0 if scaler is None else scaler.get_scale()
         for name, layer in module.named_modules():
             if isinstance(layer, Recurrent):
-                self._traces[name] = layer, self._tracing.enter_context(trace(layer))
+                self._traces[name] = layer, self._tracing.enter_context(watch(layer, True))
+        self._scans = self._tracing.enter_context(watch(None, True))
 
     def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:
-        if not self._traces:
+        if self._scans is None:
             return
         # Lightning has unscaled the gradients, unless the optimiser does that itself.
         scale = self._loss_scale if getattr(optimizer, "_step_supports_amp_scaling", False) else 1
@@ -107,17 +109,19 @@ class BPTTMonitor(_Callback):
                 groups[tag] = [p for key, p in layer.named_parameters() if re.search(pattern, key)]
         for tag, parameters in groups.items():
             if norms := [
-                p.grad.norm(dtype=torch.float64).item() for p in parameters if p.grad is not None
+                measurements.norms(p.grad.flatten()).item()
+                for p in parameters
+                if p.grad is not None
             ]:
                 self._scalars[f"{tag}/gradient_norm_before_clipping"] = math.hypot(*norms) / scale
 
     def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
-        if self._traces and trainer.global_step > self._step:
+        if self._scans is not None and trainer.global_step > self._step:
             self._measure(trainer)
             self._due = self._next_due(trainer.global_step)
             if time.monotonic() > self._figures_due:
                 self._draw(trainer)
-        if self._traces:
+        if self._scans is not None:
             self._stop_tracing()
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
@@ -134,49 +138,54 @@ class BPTTMonitor(_Callback):
     def _stop_tracing(self) -> None:
         self._tracing.close()
         self._traces.clear()
+        self._scans = None
 
-    def _records(self) -> Iterator[tuple[str, Record]]:
+    def _records(self) -> Iterator[tuple[str, LayerRecord | ScanRecord]]:
         for name, (layer, seen) in self._traces.items():
             for index, (record, *_) in seen.call.records.items() if seen.call else ():
-                if record.real().any():
-                    yield _directions(name, layer)[index][0], record
+                yield _directions(name, layer)[index][0], record
+        for name, record in self._scans.scans.items() if self._scans else ():
+            if record.has_rows:
+                yield f"bptt/scan/{name}", record
 
     @torch.no_grad()
     def _measure(self, trainer: Any) -> None:
         scalars, step = self._scalars, self._step
         for tag, record in self._records():
-            norms, reach = measurements.gradient_norms(record), measurements.reach(record).cpu()
-            if norms is not None:
-                norms = norms.cpu() / self._loss_scale
-                scalars[f"{tag}/state_gradient_norm"] = (
-                    norms[record.real().any(1).cpu()].mean().item()
+            if not record.real().any():
+                continue
+            shown, weight_hh = {"states": record.real_rows(record.states)}, None
+            if isinstance(record, LayerRecord):
+                weight_hh = record.layer.weight_hh
+                shown |= {"weight_ih": record.layer.weight_ih, "weight_hh": weight_hh}  # type: ignore[dict-item]
+                scalars[f"{tag}/spectral_radius"] = analysis.spectral_radius(
+                    weight_hh.float(), exact=False
+                ).item()
+                scalars[f"{tag}/saturated_share"], scalars[f"{tag}/dead_share"] = (
+                    measurements.saturation(record)
                 )
-            horizon = measurements.horizon(reach, figures.HORIZON_SHARE)
-            scalars[f"{tag}/memory_horizon"] = (
-                math.nan if reach[:horizon].isnan().any() else horizon
-            )
-            scalars[f"{tag}/spectral_radius"] = measurements.spectral_radius(record.weight_hh)
-            scalars[f"{tag}/saturated_share"], scalars[f"{tag}/dead_share"] = (
-                measurements.saturation(record)
-            )
-            states = record.real_rows(record.states)
-            shown = {"states": states, "weight_ih": record.weight_ih, "weight_hh": record.weight_hh}
             scalars[f"{tag}/non_finite_values"] = sum(
                 log_histogram(tensorboard_writers(trainer), f"{tag}/{name}", values, step)
                 for name, values in shown.items()
             )
-
+            norms, reach = measurements.gradient_norms(record), measurements.reach(record)
+            if norms is not None:
+                norms = norms / self._loss_scale
+                scalars[f"{tag}/state_gradient_norm"] = (
+                    norms[record.real().any(1).cpu()].mean().item()
+                )
+            if reach is None:
+                continue
+            horizon = measurements.horizon(reach, figures.HORIZON_SHARE)
+            scalars[f"{tag}/memory_horizon"] = (
+                math.nan if reach[:horizon].isnan().any() else horizon
+            )
             history = self._history.setdefault(tag, [])
             if len(history) == MOST_HISTORY:
                 del history[1::2]
             history.append((step, reach.numpy()))
-            self._undrawn[tag] = _Snapshot(
-                step,
-                None if norms is None else norms.numpy(),
-                reach.numpy(),
-                horizon,
-                record.weight_hh,
-            )
+            along_time = None if norms is None else norms.numpy()
+            self._undrawn[tag] = _Snapshot(step, along_time, reach.numpy(), horizon, weight_hh)
         for logger in trainer.loggers:
             logger.log_metrics(dict(scalars), step)
         scalars.clear()
@@ -189,10 +198,10 @@ class BPTTMonitor(_Callback):
             images = {
                 "reach": figures.reach(reach, horizon),
                 "reach_over_training": figures.reach_over_training(self._history[tag]),
-                "eigenvalues": figures.eigenvalues(
-                    measurements.eigenvalues(weight_hh).numpy(), len(weight_hh)
-                ),
             }
+            if weight_hh is not None:
+                eigenvalues = analysis.outer_eigenvalues(weight_hh).numpy()
+                images["eigenvalues"] = figures.eigenvalues(eigenvalues, len(weight_hh))
             if norms is not None:
                 images["gradient_along_time"] = figures.gradient_along_time(norms)
             for writer in writers:
@@ -214,6 +223,6 @@ def log_histogram(writers: list[Any], tag: str, values: Tensor, step: int) -> in
         ]
     for writer in writers if len(values) else ():
         writer.add_histogram(
-            tag, values.double().clamp(-HISTOGRAM_LIMIT, HISTOGRAM_LIMIT).cpu().numpy(), step
+            tag, values.cpu().double().clamp(-HISTOGRAM_LIMIT, HISTOGRAM_LIMIT).numpy(), step
         )
     return broken

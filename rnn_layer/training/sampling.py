@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from rnn_layer import ElmanNetwork
-from rnn_layer.kernels import reference
+from rnn_layer.dynamics import function_of
+from rnn_layer.equations import elman
 from rnn_layer.nn.recurrent import Recurrent
 from rnn_layer.training.data import text
 from rnn_layer.training.data.source import normalised
@@ -63,7 +64,9 @@ def generate(
     states = [torch.zeros(len(first_weight))] * (1 + len(deeper))
 
     def advance(layer: int, drive: torch.Tensor, weight_hh: torch.Tensor) -> torch.Tensor:
-        states[layer], _ = reference.step(drive, weight_hh, states[layer], leak, nonlinearity)
+        states[layer] = elman.step(
+            states[layer], drive, weight_hh, function_of(nonlinearity), leak
+        ).h
         return states[layer]
 
     def read(token: int) -> torch.Tensor:

@@ -6,14 +6,15 @@ import torch.nn.functional as F
 from torch import func
 from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from rnn_layer import RNN, ElmanNetwork, SoftmaxHead, kernels
-from rnn_layer.autograd.scan import scan
+from rnn_layer.autograd import loop
+from rnn_layer.equations import softmax
 from rnn_layer.functional import elman_cross_entropy, linear_cross_entropy, recurrence
-from rnn_layer.kernels.timeline import Timeline
-from tests import oracle
+from tests import loops, oracle
 
 pytestmark = pytest.mark.usefixtures("backend", "float64")
 
@@ -56,9 +57,14 @@ def test_gradcheck_recurrence(nonlinearity, reverse, general):
 
 @pytest.mark.parametrize("reverse", [False, True])
 def test_gradcheck_linear_scan(backend, reverse):
-    inputs = [*leaves((4, 3, 2), (2, 2), (3, 2)), leak(2), *leaves((4, 3, 2), (4, 3, 2))]
+    def run(*tensors):
+        finals, outputs, totals = loop.run(
+            loops.linear_scan(*tensors, backend, reverse, **ragged())
+        )
+        return *finals, *outputs, *totals
+
     check_two_orders(
-        lambda *t: scan(*t, Timeline(**ragged(), reverse=reverse), backend=backend), inputs
+        run, [*leaves((4, 3, 2), (2, 2), (3, 2)), leak(2), *leaves((4, 3, 2), (4, 3, 2))]
     )
 
 
@@ -87,10 +93,10 @@ def test_gradcheck_elman(segment, per_step, reduction):
     def run(x, leak, *tensors):
         options = {"leak": leak, "noise_std": 0.1, "segment": segment, "reduction": reduction}
         with pytest.MonkeyPatch.context() as patch:  # the same noise in every evaluation
-            patch.setattr("rnn_layer.autograd.noise.new_seed", lambda: seed)
+            patch.setattr("rnn_layer.programs.noise.new_keys", lambda *_: keys)
             return elman_cross_entropy(x, targets, *tensors, **options, **ragged())
 
-    seed = torch.tensor(7, device="cpu")
+    keys = torch.randint(99, (4, 3, 2), dtype=torch.int32)
     check_two_orders(
         run, [*leaves((4, 3, 1)), leak(2), *leaves((2, 1), (2, 2), (2,), (3, 2), (3,), (3, 2))]
     )
@@ -202,10 +208,18 @@ def autograd_over_vmap(f, w, x):
     return torch.autograd.grad(func.vmap(f, (None, 0))(w, torch.stack([x, -x])).square().sum(), w)
 
 
-def under_a_dispatch_mode(f, w, x):
-    w = w.clone().requires_grad_()
-    with FlopCounterMode(display=False):
-        return torch.autograd.grad(f(w, x), w)
+class Watching(TorchDispatchMode):
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        return operator(*args, **kwargs or {})
+
+
+def under(mode):
+    def run(f, w, x):
+        w = w.clone().requires_grad_()
+        with mode():
+            return torch.autograd.grad(f(w, x), w)
+
+    return run
 
 
 ROUTES = {
@@ -240,7 +254,8 @@ ROUTES = {
     "dual numbers": dual_numbers,
     "checkpoint": checkpointed(False),
     "reentrant checkpoint": checkpointed(True),
-    "dispatch mode": under_a_dispatch_mode,
+    "dispatch mode": under(Watching),
+    "counting operations": under(lambda: FlopCounterMode(display=False)),
 }
 
 
@@ -296,10 +311,10 @@ def test_head_holds_one_chunk_of_logits_at_a_time(backend, monkeypatch, reductio
         torch.randint(11, (50,)),
     )
     targets[::3], chosen, heights = -100, kernels.load(backend, h.device), []
-    original = chosen.cross_entropy
     monkeypatch.setattr(chosen, "CHUNK_BYTES", 11 * 8 * 8)
+    original = softmax._distribution
     monkeypatch.setattr(
-        chosen, "cross_entropy", lambda z, *rest: heights.append(len(z)) or original(z, *rest)
+        softmax, "_distribution", lambda part: heights.append(len(part.targets)) or original(part)
     )
     expected = F.cross_entropy(head(h), targets, reduction=reduction)
     oracle.assert_same_values_and_gradients([head(h, targets)], [expected], [h, *head.parameters()])

@@ -7,8 +7,9 @@ import torch
 from torch.testing import assert_close
 
 from rnn_layer import kernels
-from rnn_layer.autograd import bptt, softmax
-from rnn_layer.kernels.interface import Targets
+from rnn_layer.equations import bptt, softmax
+from rnn_layer.equations.softmax import HeadGradients
+from tests import loops
 from tests.oracle import ACTIVATIONS
 
 T, B, INPUTS, H, V = 5, 3, 2, 7, 4
@@ -27,8 +28,8 @@ def unroll(backend, nonlinearity):
     loss = -(n.y * n.p.log()).sum()
     n.grad = lambda *of: torch.autograd.grad(loss, of, retain_graph=True)
     n.kernels = kernels.load(backend, n.x.device)
-    n.layer = bptt.Layer(
-        n.x, n.w_ax, n.b_a, n.w_aa, n.a0, *[None] * 4, False, nonlinearity, backend
+    n.layer = loops.layer(n.x, n.w_aa, n.a0, None, nonlinearity)._replace(
+        weight_ih=n.w_ax, biases=(n.b_a,)
     )
     return n
 
@@ -46,20 +47,22 @@ def any_net(request, backend, float64):
 
 @torch.no_grad()
 def logit_gradient(n):
-    return n.kernels.cross_entropy(n.z.clone(), Targets(None, None, n.y), None, None, True)[1]
+    head = softmax.Head(torch.eye(V), None, n.y, None, None, 0.0, "sum")  # its features are logits
+    return softmax.run(n.kernels, head, n.z, HeadGradients(True, False, False))[1].features
 
 
 @torch.no_grad()
 def head_gradients(n):
     head = softmax.Head(n.w_y, n.b_y, n.y, None, None, 0.0, "sum")
-    return softmax.run(n.kernels, head, n.a.flatten(0, 1), [True] * 3)[1]
+    return softmax.run(n.kernels, head, n.a.flatten(0, 1), HeadGradients(True, True, True))[1]
 
 
 @torch.no_grad()
 def layer_gradients(n):
-    return bptt.backward(
-        n.kernels, n.layer, n.a, None, *n.grad(n.a), None, [True] * 5 + [False], True
+    needs = loops.needing(
+        n.layer, x=True, weight_ih=True, biases=[True], weight_hh=True, initial=True
     )
+    return bptt.backward(n.kernels, n.layer, [n.a, n.a[-1]], *n.grad(n.a), None, needs, True)
 
 
 def test_1_gradient_of_the_logits(net):
@@ -98,7 +101,7 @@ def test_9_and_11_weights(any_net):
 
 
 def test_10_and_12_bias(any_net):
-    assert_close(layer_gradients(any_net)[0].bias, *any_net.grad(any_net.b_a))
+    assert_close(layer_gradients(any_net)[0].biases[0], *any_net.grad(any_net.b_a))
 
 
 def test_input_and_initial_state(any_net):

@@ -10,10 +10,11 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from rnn_layer import RNN, SoftmaxHead, convert, trace
+from rnn_layer.equations import bptt
 from rnn_layer.functional import recurrence
-from rnn_layer.kernels import cpu, reference
+from rnn_layer.kernels import cpu, load, reference
 from rnn_layer.kernels.timeline import Timeline
-from tests import oracle
+from tests import loops, oracle
 
 DTYPES = [torch.float32, torch.float64]
 VARIANTS = [(torch.float32, False), (torch.float32, True), (torch.float64, False)]
@@ -60,20 +61,22 @@ def test_products_are_exact(dtype, may_round, count, sizes, threads):
         assert torch.equal(
             outer(other, spoiled, mask, product.T.contiguous().clone()), 2 * product.T
         )
-        assert torch.equal(cpu.outer_diagonal(spoiled, x, mask), (x * x * kept).sum(0))
     ids = torch.randint(columns, (rows,))
     assert torch.equal(cpu.sum_by_id(x, ids, columns), x.T @ F.one_hot(ids, columns).to(dtype))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_every_tile_shape(dtype):
+@pytest.mark.parametrize("packs", [True, False])
+def test_every_tile_shape(dtype, packs, monkeypatch):
+    monkeypatch.setattr("rnn_layer.kernels.cpu.launch.FEWEST_PACKED_USES", 1 if packs else 99)
     for rows, units in itertools.product(range(1, 8), [1, 3, 8, 9, 16, 17, 25, 32, 33, 49, 64, 65]):
         drive, weight, h0 = (
             whole(*shape, dtype=dtype)
             for shape in [(2, rows, units), (units, units), (rows, units)]
         )
-        _, final = recurrence(drive, weight, h0, nonlinearity="identity")
-        assert torch.equal(final, drive[1] + (drive[0] + h0 @ weight.T) @ weight.T)
+        for laid_out in weight, weight.T.contiguous().T:
+            _, final = recurrence(drive, laid_out, h0, nonlinearity="identity")
+            assert torch.equal(final, drive[1] + (drive[0] + h0 @ weight.T) @ weight.T)
 
 
 @pytest.mark.parametrize("count", [1, 2])
@@ -84,7 +87,8 @@ def test_loop_with_rounded_operands(count, sizes, threads):
         whole(*sizes, dtype=torch.float32),
         whole(sizes[2], sizes[2], dtype=torch.float32),
     )
-    states, _, _ = cpu.recur(drive, weight, None, None, "identity", Timeline(), may_round=True)
+    rounding = load("numba with bfloat16 products", drive.device)
+    states, _ = bptt.forward(rounding, loops.layer(drive, weight, nonlinearity="identity"))
     assert torch.equal(states[1], drive[1] + drive[0] @ weight.T)
 
 
@@ -99,17 +103,10 @@ def test_loops_on_several_threads(count, sizes, reverse, threads, float64):
         torch.randint(steps // 2, steps + 1, (rows,)), torch.rand(steps, rows) < 0.2, reverse
     )
     shared = torch.randn(units, units) / units**0.5, torch.randn(rows, units), torch.rand(units)
-    for name, arguments in [
-        ("recur", (drive, *shared, "tanh", timeline)),
-        ("scan", (drive, *shared, after, grad, timeline)),
-        ("bptt", (grad, *shared, drive.tanh(), "tanh", timeline, True)),
-    ]:
-        assert_close(
-            getattr(cpu, name)(*arguments),
-            getattr(reference, name)(*arguments),
-            rtol=1e-10,
-            atol=1e-12,
-        )
+    ours, plain = (
+        loops.each_loop(k, drive, *shared, after, grad, timeline) for k in (cpu, reference)
+    )
+    assert_close(ours, plain, rtol=1e-10, atol=1e-12)
 
 
 @pytest.mark.parametrize("name", ["tanh", "sigmoid", "softplus"])

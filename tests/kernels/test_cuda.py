@@ -9,10 +9,11 @@ import torch
 from torch.testing import assert_close
 
 from rnn_layer import RNN, ElmanNetwork, kernels, use_backend
+from rnn_layer.equations import bptt, softmax
 from rnn_layer.kernels import reference
-from rnn_layer.kernels.interface import NONLINEARITIES, Targets, sum_dtype
 from rnn_layer.kernels.timeline import Timeline
-from tests import oracle
+from rnn_layer.programs.primitives import sum_dtype
+from tests import loops, oracle
 
 pytest.importorskip("triton")
 from rnn_layer.kernels import cuda
@@ -83,28 +84,18 @@ def test_loops(dtype, rows, units, reverse, general):
         )
         timeline = Timeline(torch.arange(4, 4 + rows) * 3 % 5, torch.rand(4, rows) < 0.3, reverse)
         inputs[~timeline.real(4)] = torch.nan
-    shared = inputs, weight, initial, leak
-    for name, arguments in [
-        ("recur", (*shared, "tanh", timeline)),
-        ("scan", (*shared, after.tanh() if general else None, before.tanh(), timeline)),
-        ("bptt", (*shared, before.tanh(), "tanh", timeline, True)),
-    ]:
-        tolerance = TOLERANCES[dtype]
-        assert_close(
-            getattr(cuda, name)(*arguments),
-            getattr(reference, name)(*arguments),
-            rtol=tolerance,
-            atol=tolerance,
-        )
+    arguments = inputs, weight, initial, leak, after.tanh(), before.tanh(), timeline
+    ours, plain = (loops.each_loop(k, *arguments) for k in (cuda, reference))
+    assert_close(ours, plain, rtol=TOLERANCES[dtype], atol=TOLERANCES[dtype])
 
 
 @runs_kernels
-@pytest.mark.parametrize("nonlinearity", NONLINEARITIES)
+@pytest.mark.parametrize("nonlinearity", oracle.ACTIVATIONS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_activations_are_relatively_accurate(nonlinearity, dtype):
     sizes = torch.logspace(-9, 1.2, 64, dtype=dtype)
     x = torch.stack([sizes, -sizes])[None]
-    states, _, _ = cuda.recur(x, x.new_zeros(64, 64), None, None, nonlinearity, Timeline())
+    states, _ = bptt.forward(cuda, loops.layer(x, x.new_zeros(64, 64), nonlinearity=nonlinearity))
     exact = oracle.ACTIVATIONS[nonlinearity](x.double())
     assert_close(states.double(), exact, rtol=16 * torch.finfo(dtype).eps, atol=0)
 
@@ -113,22 +104,21 @@ def test_activations_are_relatively_accurate(nonlinearity, dtype):
 @pytest.mark.parametrize("classes", [1, 17, 5000])
 @pytest.mark.parametrize("kind", ["ids", "smoothed", "probabilities"])
 def test_cross_entropy(classes, kind):
-    logits, ids, weights = 3 * torch.randn(4, classes), torch.randint(classes, (4,)), torch.rand(4)
-    targets, mask, scale = {
-        "ids": (Targets(ids, None, None), None, None),
-        "smoothed": (
-            Targets(ids, weights, torch.rand(classes) / classes),
-            weights > 0.3,
-            torch.randn(4),
-        ),
-        "probabilities": (Targets(None, None, torch.rand(4, classes) / classes), None, None),
+    h, ids, weights = torch.randn(4, 3), torch.randint(classes, (4,)), torch.rand(classes)
+    targets, mask, class_weight, smoothing, scale = {
+        "ids": (ids, None, None, 0.0, None),
+        "smoothed": (ids, torch.tensor([1, 0, 1, 1]).bool(), weights, 0.2, torch.randn(4)),
+        "probabilities": (torch.rand(4, classes) / classes, None, None, 0.0, None),
     }[kind]
-    expected = reference.cross_entropy(logits, targets, mask, scale, True)
-    assert_close(cuda.cross_entropy(logits, targets, mask, scale, True), expected)
+    head = softmax.Head(
+        torch.randn(classes, 3), torch.randn(classes), targets, mask, class_weight, smoothing, "sum"
+    )
+    arguments = head, h, softmax.HeadGradients(True, True, True), scale
+    assert_close(softmax.run(cuda, *arguments), softmax.run(reference, *arguments))
 
 
 @runs_kernels
-@pytest.mark.parametrize("nonlinearity", NONLINEARITIES)
+@pytest.mark.parametrize("nonlinearity", oracle.ACTIVATIONS)
 def test_network(nonlinearity, float64):
     net = ElmanNetwork(3, 5, 4, nonlinearity, leak=torch.nn.Parameter(torch.rand(5)))
     inputs, lengths = (torch.randn(4, 2, 3), torch.randint(4, (4, 2))), [2, 4]
@@ -137,6 +127,26 @@ def test_network(nonlinearity, float64):
     oracle.assert_same_values_and_gradients(
         result, oracle.elman(net, *inputs, lengths=lengths), list(net.parameters())
     )
+
+
+@runs_kernels
+def test_callable_noise_and_higher_derivatives_stay_in_the_kernel(float64, monkeypatch):
+    rnn = RNN(
+        3, 5, nonlinearity=torch.nn.Sequential(torch.nn.PReLU(5), torch.nn.ELU(0.7)), noise_std=0.1
+    )
+    x, results = torch.randn(4, 2, 3), []
+    for name in "reference", "triton":
+        torch.manual_seed(1)
+        with use_backend(name):
+            grads = torch.autograd.grad(
+                rnn(x)[0].sin().sum(), list(rnn.parameters()), create_graph=True
+            )
+            second = torch.autograd.grad(
+                sum(g.square().sum() for g in grads), list(rnn.parameters())
+            )
+            results.append((grads, second, torch.func.jvp(rnn, (x,), (x,))))
+        monkeypatch.setattr(reference, "time_loop", None)
+    assert_close(*results)
 
 
 @needs_gpu

@@ -3,15 +3,18 @@
 import pytest
 import torch
 
-from rnn_layer.kernels.interface import Targets, sum_dtype
+from rnn_layer.equations import bptt, softmax
 from rnn_layer.kernels.timeline import Timeline
+from rnn_layer.programs.primitives import sum_dtype
+from tests import loops
 
 triton = pytest.importorskip("triton")
 from triton.backends.compiler import GPUTarget  # noqa: E402
 from triton.compiler import ASTSource  # noqa: E402
 from triton.runtime.jit import mangle_type  # noqa: E402
 
-from rnn_layer.kernels.cuda import launch, loop, softmax  # noqa: E402
+from rnn_layer.kernels import cuda  # noqa: E402
+from rnn_layer.kernels.cuda import launch, loop, rows  # noqa: E402
 
 CHIPS = {80: launch.Chip(108, 163 << 10), 90: launch.Chip(132, 227 << 10)}
 
@@ -23,10 +26,14 @@ def _exact_afterwards():
 
 
 class Compiler:
-    """Stands in for a kernel, and compiles it instead of launching it."""
+    """Stands in for a module's kernels, and compiles each instead of launching it."""
 
-    def __init__(self, kernel, architecture):
-        self.kernel, self.architecture, self.launches = kernel, architecture, []
+    def __init__(self, module, architecture):
+        self.make, self.architecture, self.launches = module.kernel, architecture, []
+
+    def __call__(self, program):
+        self.kernel = self.make(program)
+        return self
 
     def __getitem__(self, grid):
         def compile_for(*arguments, **options):
@@ -65,16 +72,17 @@ class Compiler:
     ],
 )
 def test_time_loop(architecture, dtype, rows, units, nonlinearity, precision, monkeypatch):
-    compiler, chip = Compiler(loop.time_loop, architecture), CHIPS[architecture]
-    monkeypatch.setattr(launch, "time_loop", compiler)
+    compiler, chip = Compiler(loop, architecture), CHIPS[architecture]
+    monkeypatch.setattr(loop, "kernel", compiler)
     monkeypatch.setattr(launch, "chip_of", lambda _: chip)
     torch.set_float32_matmul_precision("high" if precision == "tf32" else "highest")
     x, weight = torch.empty(2, rows, units, dtype=dtype), torch.empty(units, units, dtype=dtype)
     state = torch.empty(rows, units, dtype=sum_dtype(dtype))
     ragged = Timeline(torch.ones(rows, dtype=torch.long), torch.ones(2, rows, dtype=torch.bool))
-    launch.recur(x, weight, state, state[0], nonlinearity, ragged)
-    launch.bptt(x, weight, None, None, x, nonlinearity, Timeline(), False)
-    launch.scan(x, weight, state, state[0], x, x, ragged.flipped())
+    bptt.forward(cuda, loops.layer(x, weight, state, state[0], nonlinearity, ragged))
+    plain = loops.layer(x, weight, nonlinearity=nonlinearity)
+    bptt.backward(cuda, plain, [x, state], x, None, loops.needing(plain, biases=[True]))
+    cuda.time_loop(loops.linear_scan(x, weight, state, state[0], x, x, "", True, *ragged[:2]))
     assert len(compiler.launches) >= 3
     for (row_blocks, unit_blocks), compiled in compiler.launches:
         assert compiled.metadata.shared <= chip.shared_bytes
@@ -86,13 +94,14 @@ def test_time_loop(architecture, dtype, rows, units, nonlinearity, precision, mo
 @pytest.mark.parametrize("architecture", CHIPS)
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
 def test_softmax(architecture, dtype, monkeypatch):
-    compiler = Compiler(softmax.softmax_rows, architecture)
-    monkeypatch.setattr(softmax, "softmax_rows", compiler)
-    logits, ids, reals = (
-        torch.empty(2, 50_257, dtype=dtype),
+    compiler = Compiler(rows, architecture)
+    monkeypatch.setattr(rows, "kernel", compiler)
+    weight, ids, reals = (
+        torch.zeros(50_257, 2, dtype=dtype),
         torch.zeros(2).long(),
         torch.ones(2, dtype=sum_dtype(dtype)),
     )
-    softmax.cross_entropy(logits, Targets(ids, None, None), None, None, True)
-    softmax.cross_entropy(logits[:, :2], Targets(ids, reals, reals), ids.bool(), reals, True)
+    h, needs = weight[:2], softmax.HeadGradients(True, True, True)
+    softmax.run(cuda, softmax.Head(weight, None, ids, None, None, 0.0, "sum"), h, needs)
+    softmax.run(cuda, softmax.Head(h, h[0], ids, ids.bool(), reals, 0.1, "sum"), h, needs, reals)
     assert [bool(compiled.asm["cubin"]) for _, compiled in compiler.launches] == [True, True]

@@ -87,7 +87,7 @@ def test_backward_uses_its_forwards_back_end(monkeypatch):
     rnn = RNN(3, 5)
     with use_backend("reference"):
         output, _ = rnn(torch.randn(4, 2, 3))
-    monkeypatch.setattr("rnn_layer.kernels.cpu.bptt", None)
+    monkeypatch.setattr("rnn_layer.kernels.cpu.time_loop", None)
     output.sum().backward()
     assert rnn.weight_hh_l0.grad.any()
 

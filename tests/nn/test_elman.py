@@ -54,8 +54,7 @@ def test_logits_and_classify(backend, float64, batch_first):
 
 
 @pytest.mark.parametrize("segment", [1, 7, 29])
-def test_noise_is_the_same_for_any_segment_and_back_end(backend, float64, segment, monkeypatch):
-    monkeypatch.setattr("rnn_layer.autograd.noise.BLOCK_ELEMENTS", 100)
+def test_noise_is_the_same_for_any_segment_and_back_end(backend, float64, segment):
     net, ids = ElmanNetwork(5, 7, 5, noise_std=0.5, leak=0.5), torch.randint(5, (30, 3))
     with use_backend("reference"):
         expected = gradients(net, ids, ids)

@@ -9,6 +9,8 @@ from torch.nn.utils.rnn import pack_sequence
 from torch.testing import assert_close
 
 from rnn_layer import RNN, convert, use_backend
+from rnn_layer.equations.recorded import NOISE_COUNTERS
+from rnn_layer.programs import noise
 from tests import oracle
 
 OPTIONS = [
@@ -206,10 +208,11 @@ def test_learned_leak_stays_in_range_and_comes_back(pushed_to):
     assert rnn.effective_leak.item() == pytest.approx(0.4, abs=1e-4)
 
 
-def test_noise_is_torchs_and_only_in_training(backend):
+def test_noise_is_seeded_by_torch_and_only_in_training(backend):
     rnn, x = RNN(3, 5, bias=False, noise_std=0.3), torch.zeros(6, 2, 3)
     torch.manual_seed(1)
-    expected, _ = oracle.recurrence(0.3 * torch.randn(6, 2, 5), rnn.weight_hh_l0)
+    uniform = noise.uniform(noise.new_keys(6, 2, x.device), NOISE_COUNTERS, 5, torch.float64)
+    expected, _ = oracle.recurrence(0.3 * torch.special.ndtri(uniform).float(), rnn.weight_hh_l0)
     torch.manual_seed(1)
     assert_close(rnn(x)[0], expected)
     assert rnn.step(x[0])[0].all()

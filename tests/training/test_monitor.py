@@ -138,7 +138,7 @@ def test_estimated_spectral_radius(units, tolerance):
         0.5 * torch.eye(units),
         torch.zeros(units, units),
     ):
-        assert measurements.spectral_radius(weight) == pytest.approx(
+        assert analysis.spectral_radius(weight, exact=False).item() == pytest.approx(
             analysis.spectral_radius(weight).item(), rel=tolerance
         )
 

@@ -2,27 +2,14 @@
 
 import functools
 
-from rnn_layer.kernels.cpu.diagonal import outer_diagonal
-from rnn_layer.kernels.cpu.loop import bptt, recur, scan
+from rnn_layer.kernels.cpu.launch import time_loop
 from rnn_layer.kernels.cpu.one_hot import look_up, sum_by_id
 from rnn_layer.kernels.cpu.products import linear, outer
-from rnn_layer.kernels.cpu.softmax import cross_entropy
+from rnn_layer.kernels.cpu.runtime import empty, empty_strided
 
 CHUNK_BYTES = 48 << 20
 
 # For bfloat16 results: these replacements may round their operands to it.
-ROUNDING = {
-    f.__name__: functools.partial(f, may_round=True) for f in (linear, outer, recur, scan, bptt)
-}
+ROUNDING = {f.__name__: functools.partial(f, may_round=True) for f in (linear, outer, time_loop)}
 
-__all__ = [
-    "bptt",
-    "cross_entropy",
-    "linear",
-    "look_up",
-    "outer",
-    "outer_diagonal",
-    "recur",
-    "scan",
-    "sum_by_id",
-]
+__all__ = ["empty", "empty_strided", "linear", "look_up", "outer", "sum_by_id", "time_loop"]

@@ -1,185 +1,213 @@
-"""Activations and their derivatives on whole vectors, within three units in the last place.
+"""The primitives on whole vectors, within a few units in the last place.
 
 NaN passes through every function, because each comparison with it is false.
 """
 
 import functools
-import inspect
 import math
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from decimal import Decimal
-from typing import Any
+from typing import NamedTuple
 
 import torch
-from llvmlite import ir
+from numpy import linalg
+from numpy.polynomial import chebyshev
 
-from rnn_layer.kernels.cpu.simd import bits_of, call, emits, same, suffix
-from rnn_layer.kernels.interface import negligible
+from rnn_layer.kernels.cpu.lanes import Lanes
+from rnn_layer.programs.primitives import negligible
 
-LN2_HIGH = 0.693359375  # so few bits that its product with an exponent is exact
+# The high parts have so few bits that their products with a whole number are exact.
+LN2_HIGH = 0.693359375
 LN2_LOW = float(Decimal(2).ln() - Decimal(LN2_HIGH))
+PI_HIGH = round(math.pi * 2**28) / 2**28
+PI_PARTS = PI_HIGH, math.pi - PI_HIGH, math.sin(math.pi)  # the last is what math.pi lacks
+LARGEST_ANGLE = 1e6
 
 
-def _arithmetic(instruction: str, swapped: bool = False) -> Callable[..., "Lanes"]:
-    def apply(self: "Lanes", other: "Lanes | float") -> "Lanes":
-        sides = self.value, self.operand(other)
-        build = getattr(self.builder, instruction)
-        return self.like(build(*(sides[::-1] if swapped else sides), flags=["contract"]))
-
-    return apply
+class _Format(NamedTuple):
+    mantissa: int
+    bias: int
+    dtype: torch.dtype
 
 
-class Lanes:
-    """An LLVM vector whose operators emit instructions."""
-
-    def __init__(self, builder: ir.IRBuilder, value: ir.Value) -> None:
-        self.builder, self.value = builder, value
-        self.is_double = bits_of(value.type.element) == 64
-
-    def like(self, value: ir.Value) -> "Lanes":
-        return Lanes(self.builder, value)
-
-    def operand(self, other: "Lanes | float") -> ir.Value:
-        vector = self.value.type
-        return other.value if isinstance(other, Lanes) else vector([float(other)] * vector.count)
-
-    def intrinsic(self, name: str, *others: "Lanes") -> "Lanes":
-        vector, values = self.value.type, [other.value for other in others]
-        return self.like(
-            call(self.builder, f"llvm.{name}.{suffix(vector)}", vector, self.value, *values)
-        )
-
-    def choose(self, test: str, bound: "Lanes | float", yes: Any, no: Any) -> "Lanes":
-        """`yes if self <test> bound else no`"""
-        holds = self.builder.fcmp_ordered(test, self.value, self.operand(bound))
-        return self.like(self.builder.select(holds, self.operand(yes), self.operand(no)))
-
-    def __abs__(self) -> "Lanes":
-        return self.intrinsic("fabs")
-
-    __add__ = __radd__ = _arithmetic("fadd")
-    __mul__ = __rmul__ = _arithmetic("fmul")
-    __sub__, __rsub__ = _arithmetic("fsub"), _arithmetic("fsub", swapped=True)
-    __truediv__ = _arithmetic("fdiv")
+def _format(x: Lanes) -> _Format:
+    return _Format(52, 1023, torch.float64) if x.is_double else _Format(23, 127, torch.float32)
 
 
-def lanewise(function: Callable[..., Lanes]) -> Callable[..., Any]:
-    """Let kernels call a function of `Lanes` on their vectors."""
-
-    def build(builder: ir.IRBuilder, *values: ir.Value) -> ir.Value:
-        return function(*(Lanes(builder, value) for value in values)).value
-
-    builder = inspect.Parameter("builder", inspect.Parameter.POSITIONAL_ONLY)
-    parameters = [builder, *inspect.signature(function).parameters.values()]
-    build.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    return emits(same)(build)
-
-
-def _polynomial(x: Lanes, coefficients: list[float]) -> Lanes:
-    start = x.like(x.operand(coefficients[-1]))
+def _polynomial(x: Lanes, coefficients: Sequence[float]) -> Lanes:
+    start = x.constant(coefficients[-1])
     return functools.reduce(lambda total, c: total * x + c, coefficients[-2::-1], start)
 
 
-def _split_exp(x: Lanes) -> tuple[Lanes, Lanes]:
-    """Return s and p with exp(x) = s (1 + p), where s is a power of two and p is small."""
-    width, mantissa, bias, degree = (64, 52, 1023, 13) if x.is_double else (32, 23, 127, 7)
+def _nearest(x: Lanes) -> tuple[Lanes, Lanes]:
+    """The nearest whole number n, and 2 to the n if that is a normal number."""
+    mantissa, bias, _ = _format(x)
     # Adding this rounds to an integer, and leaves the biased exponent in the low bits.
     shifter = 1.5 * 2**mantissa + bias
-    shifted = x * math.log2(math.e) + shifter
-    n = shifted - shifter
+    shifted = x + shifter
+    return shifted - shifter, (shifted.bits() << mantissa).as_bits_of(x)
+
+
+def _split_exp(x: Lanes) -> tuple[Lanes, Lanes, Lanes]:
+    """Return n, s and p with exp(x) = s (1 + p), where s is 2 to the n and p is small."""
+    n, power = _nearest(x * math.log2(math.e))
     r = x - n * LN2_HIGH - n * LN2_LOW
-    series = _polynomial(r, [1 / math.factorial(k) for k in range(2, degree + 1)])
-    integers = ir.VectorType(ir.IntType(width), x.value.type.count)
-    bits = x.builder.bitcast(shifted.value, integers)
-    power = x.builder.shl(bits, integers([mantissa] * integers.count))
-    return x.like(x.builder.bitcast(power, x.value.type)), r * r * series + r
+    terms = [1 / math.factorial(k) for k in range(2, 14 if x.is_double else 8)]
+    return n, power, r * r * _polynomial(r, terms) + r
 
 
-def _negligible(x: Lanes) -> float:
-    return negligible(torch.float64 if x.is_double else torch.float32)
+def _clamped(x: Lanes, bound: float) -> Lanes:
+    x = x.choose(">", bound, bound, x)
+    return x.choose("<", -bound, -bound, x)
 
 
-def _exp(x: Lanes) -> Lanes:
+def exp(x: Lanes) -> Lanes:
+    n, _, p = _split_exp(_clamped(x, _format(x).bias))
+    half, first = _nearest(n * 0.5)  # two factors reach the overflow and the denormals
+    return (first * p + first) * _nearest(n - half)[1]
+
+
+def falling_exp(x: Lanes) -> Lanes:
     """For x <= 0. Negligible results are zero."""
-    lowest = math.log(_negligible(x))
-    s, p = _split_exp(x.choose("<", lowest, lowest, x))
+    lowest = math.log(negligible(_format(x).dtype))
+    _, s, p = _split_exp(x.choose("<", lowest, lowest, x))
     return x.choose("<", lowest, 0, s * p + s)
 
 
-def _expm1(x: Lanes) -> Lanes:
+def _moderate_expm1(x: Lanes) -> Lanes:
     """For -40 <= x <= 40."""
-    s, p = _split_exp(x)
+    _, s, p = _split_exp(x)
     return s * p + (s - 1)
 
 
-exp = lanewise(_exp)
+def expm1(x: Lanes) -> Lanes:
+    return _moderate_expm1(_clamped(x, 40)).unless(x.holds(">", 40), lambda: exp(x))
 
 
-@lanewise
+def _twice_artanh(s: Lanes, terms: int) -> Lanes:
+    return s * _polynomial(s * s, [2 / (2 * k + 1) for k in range(terms)])
+
+
+def log(x: Lanes) -> Lanes:
+    mantissa, bias, dtype = _format(x)
+    tiny = torch.finfo(dtype).tiny
+    bits = x.choose("<", tiny, x * 2.0**mantissa, x).bits()
+    exponent = (bits - x.constant(math.sqrt(0.5)).bits()) >> mantissa
+    m = (bits - (exponent << mantissa)).as_bits_of(x)  # from √½ to √2
+    n = exponent.as_number(x) - x.choose("<", tiny, mantissa, 0)
+    found = n * LN2_LOW + _twice_artanh((m - 1) / (m + 1), 11 if x.is_double else 5) + n * LN2_HIGH
+    special = x.choose("==", 0, -math.inf, x.choose("<", 0, math.nan, x))
+    return x.choose(">", 0, x.choose("<", math.inf, found, x), special)
+
+
+def log1p(x: Lanes) -> Lanes:
+    u = 1 + x
+    lost = (x - (u - 1)) / u  # by rounding u
+    return log(u) + abs(lost).choose("<", 1, lost, 0)
+
+
 def tanh(x: Lanes) -> Lanes:
     size = abs(x)
-    e = _expm1(2 * size.choose(">", 20, 20, size))
+    e = _moderate_expm1(2 * size.choose(">", 20, 20, size))
     # tanh = e / (e + 2) = 1 - 2 / (e + 2). The second form rounds better near 1.
     ratio = e.choose(">", 2, 2, e) / (e + 2)
     return e.choose(">", 2, 1 - ratio, ratio).intrinsic("copysign", x)
 
 
-@lanewise
+def sigmoid(x: Lanes) -> Lanes:
+    e = falling_exp(-abs(x))
+    return x.choose("<", 0, e, 1) / (1 + e)
+
+
 def relu(x: Lanes) -> Lanes:
     return x.choose("<", 0, 0, x)
 
 
-@lanewise
-def sigmoid(x: Lanes) -> Lanes:
-    e = _exp(0 - abs(x))
-    return x.choose("<", 0, e, 1) / (1 + e)
-
-
-@lanewise
 def softplus(x: Lanes) -> Lanes:
-    e = _exp(0 - abs(x))
-    s = e / (e + 2)  # log(1 + e) = 2 artanh(s)
-    series = _polynomial(s * s, [2 / (2 * k + 1) for k in range(17 if x.is_double else 8)])
-    return x.choose("<", 0, 0, x) + s * series
+    e = falling_exp(-abs(x))  # log(1 + e) = 2 artanh(e / (e + 2))
+    return relu(x) + _twice_artanh(e / (e + 2), 17 if x.is_double else 8)
 
 
-@lanewise
-def through_relu(grad: Lanes, g: Lanes) -> Lanes:
-    return g.choose("<=", 0, 0, grad)
+def _wave(name: str, shift: float, x: Lanes) -> Lanes:
+    """With x = (n - shift) π + r, both the sine and the cosine are ±sin r."""
+    wide = x.widened()
+    n, power = _nearest(wide * (1 / math.pi) + shift)
+    r = functools.reduce(lambda rest, part: rest - (n - shift) * part, PI_PARTS, wide)
+    sign = (((power.bits() >> 52) + 1) << 63).as_bits_of(wide)  # set if n is odd
+    r = (r.bits() ^ sign.bits()).as_bits_of(wide).rounded_like(x)
+    terms = [(-1) ** k / math.factorial(2 * k + 1) for k in range(1, 11 if x.is_double else 7)]
+    found = r * (r * r) * _polynomial(r * r, terms) + r
+    return found.unless(abs(x).holds(">", LARGEST_ANGLE), lambda: x.by_library(name))
 
 
-@lanewise
-def through_softplus(grad: Lanes, g: Lanes) -> Lanes:
-    return grad * (0 - _expm1(0 - g.choose(">", 40, 40, g)))
+@functools.cache
+def _erfc_series(top: float, degree: int) -> list[float]:
+    def scaled(place: float) -> float:
+        x = 1 + (place + 1) / 2 * (top - 1)
+        return math.erfc(x) * float((Decimal(x) ** 2).exp())
+
+    places = chebyshev.chebpts2(degree + 1)
+    series = linalg.solve(chebyshev.chebvander(places, degree), list(map(scaled, places)))
+    return list(map(float, chebyshev.cheb2poly(series)))
 
 
-@lanewise
-def flush(x: Lanes) -> Lanes:
-    return abs(x).choose("<", _negligible(x), 0, x)
+def erf(x: Lanes) -> Lanes:
+    top, degree, count = (6, 29, 19) if x.is_double else (4, 11, 11)  # erf is 1 from `top` on
+    terms = [(-1) ** k / math.factorial(k) / (k + 0.5) / math.sqrt(math.pi) for k in range(count)]
+    size = abs(x).choose(">", top, top, abs(x))
+    scaled = _polynomial((size - 1) * (2 / (top - 1)) - 1, _erfc_series(top, degree))
+    far = 1 - falling_exp(-(size * size)) * scaled
+    return size.choose("<", 1, size * _polynomial(size * size, terms), far).intrinsic("copysign", x)
 
 
-@lanewise
-def maximum(a: Lanes, b: Lanes) -> Lanes:
-    return a.choose(">", b, a, b)
+def power(base: Lanes, exponent: Lanes) -> Lanes:
+    exact = functools.partial(base.by_library, "pow", exponent)
+    if base.is_double:
+        return exact()
+    found = exp(exponent.widened() * log(base.widened())).rounded_like(base)
+    return found.unless(found.holds("!=", found), exact)
 
 
-@lanewise
-def weighted(weight: Lanes, x: Lanes) -> Lanes:
-    """The product, taken as zero where the weight is zero, even for an infinite x."""
-    return weight.choose("==", 0, 0, weight * x)
+def _test(sign: str) -> Callable[..., Lanes]:
+    return lambda a, b: a.choose(sign, b, 1, 0)
 
 
-@emits(lambda vector: vector.dtype)
-def sum_lanes(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
-    real = vector.type.element
-    total = call(builder, f"llvm.vector.reduce.fadd.{suffix(vector.type)}", real, real(0), vector)
-    total.fastmath.add("reassoc")
-    return total
+def _rounded_alone(instruction: str) -> Callable[..., Lanes]:
+    """Never fused with a neighbour, so a value has the same bits in every program that holds it."""
+    return lambda a, b: a.like(getattr(a.builder, instruction)(a.value, b.value))
 
 
-@emits(lambda vector: vector.dtype)
-def max_lanes(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
-    name = f"llvm.vector.reduce.fmax.{suffix(vector.type)}"
-    total = call(builder, name, vector.type.element, vector)
-    total.fastmath.add("nnan")  # `maximum` can be called so that it never returns one
-    return total
+ON_LANES: dict[str, Callable[..., Lanes]] = {
+    **{op: _rounded_alone(f"f{op}") for op in ("add", "sub", "mul")},
+    "div": operator.truediv,
+    "neg": operator.neg,
+    "abs": abs,
+    "fmod": lambda a, b: a.by_library("fmod", b),
+    "pow": power,
+    "sqrt": lambda x: x.intrinsic("sqrt"),
+    "exp": exp,
+    "expm1": expm1,
+    "log": log,
+    "log1p": log1p,
+    "sin": functools.partial(_wave, "sin", 0),
+    "cos": functools.partial(_wave, "cos", 0.5),
+    "asin": lambda x: x.by_library("asin"),
+    "acos": lambda x: x.by_library("acos"),
+    "atan2": lambda a, b: a.by_library("atan2", b),
+    "erf": erf,
+    "tanh": tanh,
+    "sigmoid": sigmoid,
+    "softplus": softplus,
+    "relu": relu,
+    "floor": lambda x: x.intrinsic("floor"),
+    "trunc": lambda x: x.intrinsic("trunc"),
+    "round": lambda x: x.intrinsic("rint"),
+    "lt": _test("<"),
+    "le": _test("<="),
+    "eq": _test("=="),
+    "ne": _test("!="),
+    "select": lambda condition, a, b: condition.choose("!=", 0, a, b),
+    "flush": lambda x: abs(x).choose("<", negligible(_format(x).dtype), 0, x),
+    "spread": lambda x: x,
+}

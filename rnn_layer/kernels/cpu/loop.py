@@ -1,426 +1,427 @@
-"""The time loop: one product per step, with two endings, the recurrence and the linear scan.
+"""The time loop. It takes each step through the stages of any program, as `plan` lays them out.
 
 Threads either take some rows each through all of time, and never meet, or take some units each and
-meet after every step. The second way suits few rows and weights too large for one core's cache.
+meet within every step. The second way suits few rows and weights too large for one core's cache.
 """
 
-import array
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
-from torch import Tensor
+from llvmlite import ir
+from numba import types
 
-from rnn_layer.kernels.cpu import elementary
-from rnn_layer.kernels.cpu.pairs import operand_dtype, pair_along, pair_rows, paired
-from rnn_layer.kernels.cpu.runtime import (
-    dense,
-    empty,
-    in_memory,
-    launch,
-    meet,
-    parts_for,
-    workspace,
-)
+from rnn_layer.kernels.cpu import sweeps
+from rnn_layer.kernels.cpu.pairs import pair_along, pair_rows, paired
+from rnn_layer.kernels.cpu.runtime import meet
 from rnn_layer.kernels.cpu.simd import (
+    I64,
     TILE_VECTORS,
     VECTOR_BYTES,
-    Flags,
     Integers,
     Operands,
+    PointerType,
     Reals,
     Scratch,
-    Vector,
     clear,
+    copy,
+    emits,
+    helper,
     inlined,
     lanes_of,
-    load,
+    nothing,
     pasted,
     prefetch,
-    store,
-    zeros_like,
+    same,
 )
+from rnn_layer.kernels.cpu.thin import multiply_thin
 from rnn_layer.kernels.cpu.tile import (
-    ROW_BLOCK,
     multiply_tile,
     new_indices,
-    new_sums,
     new_table,
     no_indices,
+    no_table,
     pack_columns,
     pack_rows,
     share,
     tile_height,
 )
-from rnn_layer.kernels.interface import NONLINEARITIES
-from rnn_layer.kernels.timeline import Timeline
 
-TANH, RELU, SIGMOID, SOFTPLUS, IDENTITY = range(len(NONLINEARITIES))
-GIVEN = len(NONLINEARITIES)  # `before` holds the factor itself, and not an output of g
-FRESH, LINKED, CUT = range(3)  # a row's step is its first, follows another, or follows a reset
-PANEL_BYTES = VECTOR_BYTES * TILE_VECTORS
-WORK_PER_THREAD = 1 << 18
+SWEEP, PRODUCT, GATHER, SCATTER = range(4)
+HOME, CARRY, TOTAL = range(3)
 PREFETCH_WORK = 4096  # a smaller tile is over before a prefetch arrives
 
 
-class Loop(NamedTuple):
-    sent: Reals  # (T, B, H) what the next step multiplies by the weight: h, or before * y
-    kept: Reals  # (T, B, H) or null: g's output, or y
-    final: Reals  # (B, H) the running h or y
-    inputs: Reals
-    input_step: int
-    input_row: int
-    weight: Reals  # (H, H), multiplied from the left
-    weight_step: int
-    weight_column: int
-    initial: Reals
-    leak: Reals
-    after: Reals
-    before: Reals
+class Operand(NamedTuple):
+    """A tensor of this call. Strides count bytes."""
+
+    address: int
+    by_step: int
+    by_row: int
+
+
+class Site(NamedTuple):
+    """Where a value lies, for any call: in an operand or, with -1, among the rows' homes."""
+
+    operand: int
+    offset: int
+    by_parity: int  # a home has two halves, and steps take turns with them
+    kind: int = HOME
+
+
+class Place(NamedTuple):
+    """Where a value lies, for one thread and its present block of rows."""
+
+    address: int
+    by_step: int
+    by_parity: int
+    by_row: int
+
+
+class Stage(NamedTuple):
+    kind: int
+    width: int
+    meets: int  # it reads units that another thread may have written
+    address: int = 0  # of a sweep's function, or of a gather's or scatter's units
+    depth: int = 0
+    source: int = 0  # places
+    target: int = 0
+    matrix: int = 0  # an operand, whose two strides are along the depth and along the width
+    panels: int = -1  # where it is packed, in numbers; a thin one is not
+    packs: int = 0  # no earlier stage has packed it
+    reads_carry: int = 0  # so it is zero at a first step that starts from zeros
+    serves_carries: int = 0  # and nothing else, so a last step may have no need of it
+    prefetches: int = 0
+
+
+class Span(NamedTuple):
+    """A carry, an output, a total, or a sequence to prefetch."""
+
+    place: int
+    width: int
+    initial: int = 0  # operands: what a carry starts from, and where it or a total ends up
+    final: int = 0
+
+
+class Job(NamedTuple):
+    stages: Annotated[Any, Stage]
+    sites: Annotated[Any, Site]
+    spans: Annotated[Any, Span]  # carries, outputs, totals, and what to prefetch
+    stage_count: int
+    site_count: int
+    carries_end: int
+    outputs_end: int
+    totals_end: int
+    span_count: int
+    home_bytes: int  # for one row
+    rounded_row: int  # numbers in a row of paired operands
+    tensors: Annotated[Any, Operand]
     lengths: Integers
-    resets: Flags
     steps: int
     rows: int
-    units: int
     reverse: int
-    is_linear: int
-    nonlinearity: int
+    starts_cold: int
+    needs_finals: int
+    pools_rows: int
+    packs: int  # the matrices are used often enough to repay it
     splits_units: int
+    block_rows: int
     parts: int
-    panels: Scratch  # the packed weight
-    zeros: Reals  # one row
-    rounded: Reals  # ROW_BLOCK rows for each thread, if the operands are paired
-    rounded_row: int
+    panels: Scratch
+    homes: Integers  # `block_rows` rows for each thread, or for all if they split the units
+    places: Annotated[Any, Place]  # `site_count` for each thread
+    rounded: Reals  # `block_rows` rows for each thread
     arrivals: Integers
     operands: Operands = None
 
 
-@inlined
-def _activate(nonlinearity: int, x: Vector) -> Vector:
-    if nonlinearity == TANH:
-        return elementary.tanh(x)
-    if nonlinearity == RELU:
-        return elementary.relu(x)
-    if nonlinearity == SIGMOID:
-        return elementary.sigmoid(x)
-    if nonlinearity == SOFTPLUS:
-        return elementary.softplus(x)
-    return x
+@emits(same)
+def _pointer(builder: ir.IRBuilder, like: ir.Value, address: ir.Value) -> ir.Value:
+    return builder.inttoptr(address, like.type)
 
 
-@inlined
-def _times_slope(nonlinearity: int, y: Vector, g: Vector) -> Vector:
-    if nonlinearity == TANH:
-        return y * (1 - g * g)
-    if nonlinearity == RELU:
-        return elementary.through_relu(y, g)
-    if nonlinearity == SIGMOID:
-        return y * g * (1 - g)
-    if nonlinearity == SOFTPLUS:
-        return elementary.through_softplus(y, g)
-    return y * g
-
-
-@inlined
-def _pack_weight(job: Loop, first: int, last: int) -> None:
-    units, width = job.units, lanes_of(job.sent) * TILE_VECTORS
-    target, source = job.panels + first * units, job.weight + first * job.weight_column
-    if job.weight_column == 1:
-        pack_rows(target, source, job.weight_step, no_indices(), units, last - first, width)
-    else:
-        pack_columns(target, source, job.weight_column, units, last - first)
-    if paired(job.operands):
-        pair_rows(target, units, last - first, width)
-    clear(job.zeros + first, last - first)
-
-
-@inlined
-def _origin(job: Loop, step: int, t: int, row: int, length: int) -> tuple[int, Reals]:
-    """How a row comes to a real step, and the vector that it multiplies by the weight there."""
-    t_before = t + 1 if job.reverse else t - 1
-    if step > 0 and t_before < length:
-        if job.resets and job.resets[max(t, t_before) * job.rows + row]:
-            return CUT, job.zeros
-        return LINKED, job.sent + (t_before * job.rows + row) * job.units
-    if job.is_linear or not job.initial or (job.resets and not job.reverse and job.resets[row]):
-        return FRESH, job.zeros
-    return FRESH, job.initial + row * job.units
-
-
-@inlined
-def _end_recurrence(job: Loop, total: Vector, previous: Reals, n: int) -> tuple[Vector, Vector]:
-    """h = (1 - leak) p + leak g(drive + W p). Returns h and g's output."""
-    g = _activate(job.nonlinearity, total)
-    if not job.leak:
-        return g, g
-    leak = load(job.leak + n, job.units - n)
-    return (1 - leak) * load(previous + n, job.units - n) + leak * g, g
-
-
-@inlined
-def _end_scan(
-    job: Loop, product: Vector, u: Vector, origin: int, state: Reals, at: int, n: int
-) -> tuple[Vector, Vector]:
-    """y = u + (1 - leak) y_prev + after ((before y_prev) W). Returns before * y, and y."""
-    count = job.units - n
-    if origin != LINKED:
-        product = load(state, count) if origin == FRESH else zeros_like(state)
-    else:
-        if job.after:
-            product *= load(job.after + at, count)
-        if job.leak:
-            product += (1 - load(job.leak + n, count)) * load(state, count)
-    sent = y = elementary.flush(product + u)
-    if job.before:
-        sent = _times_slope(job.nonlinearity, y, load(job.before + at, count))
-    if job.leak and job.nonlinearity != GIVEN:
-        sent *= load(job.leak + n, count)
-    return elementary.flush(sent), y
-
-
-@inlined
-def _end_row(
-    job: Loop, sums: Reals, t: int, row: int, origin: int, source: Reals, first: int, last: int
+@emits(nothing)
+def _sweep(
+    builder: ir.IRBuilder,
+    address: ir.Value,
+    places: ir.Value,
+    t: ir.Value,
+    parity: ir.Value,
+    rows: ir.Value,
+    count: ir.Value,
+    first: ir.Value,
+    last: ir.Value,
 ) -> None:
-    lanes, inputs = lanes_of(sums), job.inputs + (t * job.input_step + row * job.input_row)
-    for n in range(first, last, lanes):
-        count, at = last - n, (t * job.rows + row) * job.units + n
-        product, u = load(sums + (n - first), lanes), load(inputs + n, count)
-        state = job.final + (row * job.units + n)
-        if job.is_linear:
-            sent, kept = _end_scan(job, product, u, origin, state, at, n)
-        else:
-            sent, kept = _end_recurrence(job, product + u, source, n)
-        store(state, count, kept if job.is_linear else sent)
-        store(job.sent + at, count, sent)
-        if job.kept:
-            store(job.kept + at, count, kept)
+    function = builder.inttoptr(address, sweeps.SIGNATURE.as_pointer())
+    words = builder.bitcast(places, I64.as_pointer())
+    builder.call(function, [words, t, parity, rows, count, first, last])
 
 
 @inlined
-def _prefetch_row(job: Loop, t: int, row: int, first: int, last: int) -> None:
-    at = (t * job.rows + row) * job.units
-    for n in range(first, last, lanes_of(job.sent)):
-        prefetch(job.inputs + (t * job.input_step + row * job.input_row + n))
-        if job.before:
-            prefetch(job.sent + (at + n))
-            prefetch(job.before + (at + n))
+def _at(like: Reals, place: Place, t: int, parity: int, row: int) -> Reals:
+    moved = t * place.by_step + parity * place.by_parity + row * place.by_row
+    return _pointer(like, place.address + moved)
+
+
+@inlined
+def _own_units(like: Reals, width: int, member: int, members: int) -> tuple[int, int]:
+    """One thread's share, in whole panels."""
+    if members == 1:
+        return 0, width
+    panel = lanes_of(like) * TILE_VECTORS
+    panels = (width + panel - 1) // panel
+    first, last = panels * member // members * panel, panels * (member + 1) // members * panel
+    return first, min(last, width)
+
+
+@helper
+def _pack(
+    operands: Operands, panels: Reals, matrix: Operand, depth: int, first: int, last: int
+) -> None:
+    width, size = lanes_of(panels) * TILE_VECTORS, _itemsize(panels)
+    target, source = (
+        panels + first * depth,
+        _pointer(panels, matrix.address + first * matrix.by_row),
+    )
+    if matrix.by_row == size:
+        pack_rows(target, source, matrix.by_step // size, no_indices(), depth, last - first, width)
+    else:
+        pack_columns(target, source, matrix.by_row // size, depth, last - first)
+    if paired(operands):
+        pair_rows(target, depth, last - first, width)
+
+
+@inlined
+def _itemsize(like: Reals) -> int:
+    return VECTOR_BYTES // lanes_of(like)
+
+
+@helper
+def _transfer(
+    kind: int, units: Integers, source: Reals, target: Reals, depth: int, width: int
+) -> None:
+    if kind == SCATTER:
+        clear(target, width)
+        for k in range(depth):
+            target[units[k]] += source[k]
+    else:
+        for n in range(width):
+            target[n] = source[units[n]]
 
 
 @pasted
-def _advance(
-    job: Loop, thread: int, step: int, top: int, bottom: int, first: int, last: int
+def _multiply(
+    job: Job,
+    stage: Stage,
+    places: Any,
+    thread: int,
+    step: int,
+    t: int,
+    active: Integers,
+    count: int,
+    first: int,
+    last: int,
 ) -> None:
-    """One step of up to ROW_BLOCK rows, for units `first` to `last`."""
-    units, width = job.units, lanes_of(job.sent) * TILE_VECTORS
-    t = job.steps - 1 - step if job.reverse else step
-    sums, sources, lefts = new_sums(job.sent), new_table(job.sent), new_table(job.sent)
-    active, origins = new_indices(job.sent), new_indices(job.sent)
+    """One product, for the active rows and for units `first` to `last`."""
+    like, parity, depth = job.panels, step & 1, stage.depth
+    lefts, targets = new_table(like), new_table(like)
+    source, target = places[stage.source], places[stage.target]
+    for i in range(count):
+        lefts[i] = _at(like, source, t, parity, active[i])
+        targets[i] = _at(like, target, t, parity, active[i])
+    if step == 0 and job.starts_cold and stage.reads_carry:
+        for i in range(count):
+            clear(targets[i] + first, last - first)
+        return
+    if stage.panels < 0 or not job.packs:
+        matrix, size = job.tensors[stage.matrix], _itemsize(like)
+        right, by_step = _pointer(like, matrix.address), matrix.by_step // size
+        multiply_thin(
+            targets, lefts, count, right, by_step, matrix.by_row // size, depth, first, last
+        )
+        return
+    for i in range(count if paired(job.operands) else 0):
+        rounded = job.rounded + (thread * job.block_rows + i) * job.rounded_row
+        pair_along(rounded, lefts[i], depth)
+        lefts[i] = rounded
 
-    count = 0
-    for row in range(top, bottom):
-        length = job.lengths[row] if job.lengths else job.steps
-        if t >= length:
-            at = (t * job.rows + row) * units + first
-            clear(job.sent + at, last - first)
-            clear(job.kept + at, last - first if job.kept else 0)
-            continue
-        origin, source = _origin(job, step, t, row, length)
-        active[count], origins[count], sources[count], lefts[count] = row, origin, source, source
-        if paired(job.operands):
-            lefts[count] = job.rounded + (thread * ROW_BLOCK + count) * job.rounded_row
-            pair_along(lefts[count], source, units)
-        count += 1
-    depth = units if step > 0 or (job.initial and not job.is_linear) else 0
-
+    width, coming = lanes_of(like) * TILE_VECTORS, t - 1 if job.reverse else t + 1
     panels = (last - first + width - 1) // width
     for p in range(panels):
         # Alternating the order finds the last step's panels still in the cache.
-        j = first + (panels - 1 - p if step % 2 else p) * width
-        end, panel, i = min(j + width, last), job.panels + j * units, 0
+        j = first + (panels - 1 - p if parity else p) * width
+        wide, panel, i = min(width, last - j), job.panels + (stage.panels + j * depth), 0
         while i < count:
             tall = tile_height(count - i)
-            for r in range(i, i + tall if (end - j) * tall * units > PREFETCH_WORK else i):
-                _prefetch_row(job, t, active[r], j, end)
-            multiply_tile(job.operands, sums, lefts + i, 1, panel, tall, end - j, depth)
-            for r in range(i, i + tall):
-                _end_row(job, sums + (r - i) * width, t, active[r], origins[r], sources[r], j, end)
+            if stage.prefetches and wide * tall * depth > PREFETCH_WORK:
+                for k in range(job.totals_end, job.span_count):
+                    for r in range(i, i + tall):
+                        ahead = _at(like, places[job.spans[k].place], coming, 0, active[r]) + j
+                        for n in range(0, wide, lanes_of(like)):
+                            prefetch(ahead + n)
+            multiply_tile(
+                job.operands, targets + i, no_table(like), j, lefts + i, 1, panel, tall, wide, depth
+            )
             i += tall
 
 
-def _run(jobs: Any, thread: int, threads: int) -> None:
+@emits(lambda _: types.int64)
+def _address(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
+    return builder.ptrtoint(pointer, I64)
+
+
+@emits(lambda _: PointerType(types.float64))
+def _doubles(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
+    return builder.inttoptr(address, ir.DoubleType().as_pointer())
+
+
+@helper
+def _locate(jobs: Any, places: Any, thread: int, top: int) -> None:
+    """Find each site, for the block of rows that begins at `top`."""
+    job = jobs[0]
+    homes = (
+        _address(job.homes) + (0 if job.splits_units else thread) * job.block_rows * job.home_bytes
+    )
+    for i in range(job.site_count):
+        site = job.sites[i]
+        if site.operand >= 0:
+            tensor = job.tensors[site.operand]
+            places[i] = Place(tensor.address + site.offset, tensor.by_step, 0, tensor.by_row)
+            continue
+        # With units split, another thread may still be reading what the last step left in a home.
+        by_parity = site.by_parity if site.kind == CARRY or job.splits_units else 0
+        by_row = 0 if site.kind == TOTAL and job.pools_rows else job.home_bytes
+        places[i] = Place(homes - top * by_row + site.offset, 0, by_parity, by_row)
+
+
+@helper
+def _begin(
+    jobs: Any, places: Any, top: int, bottom: int, member: int, members: int, clears: int
+) -> None:
+    """Put the initial carries of some rows in their homes, and zeros in the totals'."""
+    job = jobs[0]
+    like = job.panels
+    for k in range(job.carries_end):
+        span = job.spans[k]
+        first, last = _own_units(like, span.width, member, members)
+        initial = job.tensors[span.initial]
+        for i in range(2 * top, 2 * bottom):  # a row may begin at a step of either parity
+            home = _at(like, places[span.place], 0, i & 1, i >> 1) + first
+            if job.starts_cold:
+                clear(home, last - first)
+            else:
+                copy(
+                    home,
+                    _pointer(like, initial.address + (i >> 1) * initial.by_row) + first,
+                    last - first,
+                )
+    for k in range(job.outputs_end, job.totals_end if clears else 0):
+        place = places[job.spans[k].place]
+        first, last = _own_units(like, job.spans[k].width, member, members)
+        for row in range(top, top + 1 if job.pools_rows else bottom):
+            clear(_doubles(place.address + row * place.by_row) + first, last - first)
+
+
+@helper
+def _end(jobs: Any, places: Any, top: int, bottom: int, member: int, members: int) -> None:
+    """Copy the final carries of some rows from their homes."""
+    job = jobs[0]
+    for k in range(job.carries_end):
+        span = job.spans[k]
+        first, last = _own_units(job.panels, span.width, member, members)
+        final = job.tensors[span.final]
+        for row in range(top, bottom):
+            ends = job.lengths[row] if job.lengths and not job.reverse else job.steps
+            home = _at(job.panels, places[span.place], 0, ends & 1, row) + first
+            copy(
+                _pointer(job.panels, final.address + row * final.by_row) + first, home, last - first
+            )
+
+
+@helper
+def _round_totals(
+    jobs: Any, places: Any, top: int, bottom: int, member: int, members: int, terms: int
+) -> None:
+    """Totals run in float64, because each is one long sum. Pooled, each thread has a term."""
+    job = jobs[0]
+    for k in range(job.outputs_end, job.totals_end):
+        span = job.spans[k]
+        place, final = places[span.place], job.tensors[span.final]
+        first, last = _own_units(job.panels, span.width, member, members)
+        for row in range(top, bottom):
+            sums = _doubles(place.address + row * place.by_row)
+            target = _pointer(job.panels, final.address + row * final.by_row)
+            for term in range(1, terms):
+                for n in range(first, last):
+                    sums[n] += sums[term * job.block_rows * job.home_bytes // 8 + n]
+            for n in range(first, last):
+                target[n] = sums[n]
+
+
+def run(jobs: Any, thread: int, threads: int) -> None:
     job = jobs[0]
     threads = min(threads, job.parts)
     if thread >= threads:
         return
-    units, lanes = job.units, lanes_of(job.sent)
-    width = lanes * TILE_VECTORS
-    panels = (units + width - 1) // width
-    first = panels * thread // threads * width
-    last = min(panels * (thread + 1) // threads * width, units)
-    _pack_weight(job, first, last)
+    like, places, active = job.panels, job.places + thread * job.site_count, new_indices(job.panels)
+    for s in range(job.stage_count if job.packs else 0):
+        stage = job.stages[s]
+        first, last = _own_units(like, stage.width, thread, threads)
+        if stage.packs and first < last:
+            matrix = job.tensors[stage.matrix]
+            _pack(job.operands, job.panels + stage.panels, matrix, stage.depth, first, last)
     expected = threads
     meet(job.arrivals, expected)
 
-    top, bottom = 0, job.rows
+    member, members, start, stop = thread, threads, 0, job.rows
     if not job.splits_units:
-        first, last = 0, units
-        top = share(job.lengths, job.rows, thread, threads)
-        bottom = share(job.lengths, job.rows, thread + 1, threads)
-    for row in range(top, bottom):
-        initial = job.initial + row * units if job.initial else job.zeros
-        for n in range(first, last, lanes):
-            store(job.final + (row * units + n), last - n, load(initial + n, last - n))
-
-    blocks = (bottom - top + ROW_BLOCK - 1) // ROW_BLOCK
+        member, members = 0, 1
+        start = share(job.lengths, job.rows, thread, threads)
+        stop = share(job.lengths, job.rows, thread + 1, threads)
+    blocks = max(1, (stop - start + job.block_rows - 1) // job.block_rows)
     for block in range(blocks):
-        start = top + (bottom - top) * block // blocks
-        stop = top + (bottom - top) * (block + 1) // blocks
+        top = start + (stop - start) * block // blocks
+        bottom = start + (stop - start) * (block + 1) // blocks
+        _locate(jobs, places, thread, top)
+        _begin(jobs, places, top, bottom, member, members, int(block == 0 or not job.pools_rows))
         for step in range(job.steps):
-            _advance(job, thread, step, start, stop, first, last)
-            if job.splits_units:
-                expected += threads
-                meet(job.arrivals, expected)
+            t, count = job.steps - 1 - step if job.reverse else step, 0
+            for row in range(top, bottom):
+                if not job.lengths or t < job.lengths[row]:
+                    active[count] = row
+                    count += 1
+                    continue
+                for k in range(job.carries_end, job.outputs_end):
+                    span = job.spans[k]
+                    first, last = _own_units(like, span.width, member, members)
+                    clear(_at(like, places[span.place], t, 0, row) + first, last - first)
+            for s in range(job.stage_count if count else 0):
+                stage = job.stages[s]
+                if stage.meets and members > 1:
+                    expected += members
+                    meet(job.arrivals, expected)
+                first, last = _own_units(like, stage.width, member, members)
+                if first >= last:
+                    continue
+                if stage.kind == SWEEP:
+                    _sweep(stage.address, places, t, step & 1, active, count, first, last)
+                elif stage.kind != PRODUCT:
+                    for i in range(count):
+                        source = _at(like, places[stage.source], t, step & 1, active[i])
+                        target = _at(like, places[stage.target], t, step & 1, active[i])
+                        units = _pointer(active, stage.address)
+                        _transfer(stage.kind, units, source, target, stage.depth, stage.width)
+                elif job.needs_finals or not stage.serves_carries or step + 1 < job.steps:
+                    _multiply(job, stage, places, thread, step, t, active, count, first, last)
 
-
-def _share_out(steps: int, rows: int, units: int, itemsize: int) -> tuple[int, bool]:
-    """How many threads to use, and whether they split the units instead of the rows."""
-    parts = parts_for(steps * (rows + 2) * units * (units + 64), WORK_PER_THREAD)
-    weight_bytes = units * units * itemsize
-    by_rows = max(1, min(parts, rows))
-    # Each thread needs enough of the weight to outlast a meeting.
-    by_units = min(parts, units * itemsize // PANEL_BYTES, weight_bytes // (64 << 10))
-    too_large_for_cache = weight_bytes >= 768 << 10 and rows < 48 * parts
-    if by_units > by_rows or (by_units == by_rows > 1 and too_large_for_cache):
-        return by_units, True
-    return by_rows, False
-
-
-def _launch(
-    sent: Tensor,
-    kept: Tensor | None,
-    inputs: Tensor,
-    weight: Tensor,
-    initial: Tensor | None,
-    leak: Tensor | None,
-    timeline: Timeline,
-    nonlinearity: int,
-    may_round: bool,
-    is_linear: bool = True,
-    after: Tensor | None = None,
-    before: Tensor | None = None,
-) -> Tensor:
-    """Fill `sent` and `kept`, and return the final values."""
-    steps, rows, units = shape = inputs.shape
-    if inputs.stride() == (0, 0, 0) and inputs.numel():  # the gradient of a sum
-        inputs = dense(inputs[0, 0]).expand(shape)
-    elif inputs.stride(2) != 1 or not in_memory(inputs):
-        inputs = dense(inputs)
-    if 1 not in weight.stride() or not in_memory(weight):
-        weight = dense(weight)
-    itemsize = inputs.element_size()
-    parts, splits_units = _share_out(steps, rows, units, itemsize)
-    operands = operand_dtype(inputs.dtype, may_round, rows, units)
-    row_bytes = -(-units * itemsize // PANEL_BYTES) * PANEL_BYTES
-    rounded_rows = parts * ROW_BLOCK if operands != inputs.dtype else 0
-    memory = workspace(row_bytes * (units + 1 + rounded_rows))
-    zeros = memory.data_ptr() + row_bytes * units
-    arrivals = array.array("q", [0])
-    final = inputs.new_empty((rows, units))
-    job = Loop(
-        sent=sent,
-        kept=kept,
-        final=final,
-        inputs=inputs,
-        input_step=inputs.stride(0),
-        input_row=inputs.stride(1),
-        weight=weight,
-        weight_step=weight.stride(0),
-        weight_column=weight.stride(1),
-        initial=dense(initial),
-        leak=dense(leak),
-        after=dense(after),
-        before=dense(before),
-        lengths=dense(timeline.lengths),
-        resets=dense(timeline.resets),
-        steps=steps,
-        rows=rows,
-        units=units,
-        reverse=int(timeline.reverse),
-        is_linear=int(is_linear),
-        nonlinearity=nonlinearity,
-        splits_units=int(splits_units),
-        parts=parts,
-        panels=memory,
-        zeros=zeros,
-        rounded=zeros + row_bytes,
-        rounded_row=row_bytes // itemsize,
-        arrivals=arrivals.buffer_info()[0],
-    )
-    launch(_run, job, operands)
-    return final
-
-
-def recur(
-    drive: Tensor,
-    weight: Tensor,
-    initial: Tensor | None,
-    leak: Tensor | None,
-    nonlinearity: str,
-    timeline: Timeline,
-    overwrite: bool = False,
-    may_round: bool = False,
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    states = drive if overwrite and drive.is_contiguous() else empty(drive, drive.shape)
-    activations = None if leak is None else empty(drive, drive.shape)
-    kind = NONLINEARITIES.index(nonlinearity)
-    final = _launch(
-        states, activations, drive, weight.T, initial, leak, timeline, kind, may_round, False
-    )
-    return states, final, activations
-
-
-def scan(
-    inputs: Tensor,
-    weight: Tensor,
-    initial: Tensor | None,
-    leak: Tensor | None,
-    after: Tensor | None,
-    before: Tensor | None,
-    timeline: Timeline,
-    may_round: bool = False,
-) -> tuple[Tensor, Tensor]:
-    sent = empty(inputs, inputs.shape)
-    kept = None if before is None else empty(inputs, inputs.shape)
-    final = _launch(
-        sent, kept, inputs, weight, initial, leak, timeline, GIVEN, may_round, True, after, before
-    )
-    return sent if kept is None else kept, final
-
-
-def bptt(
-    grad_states: Tensor,
-    weight: Tensor,
-    grad_final: Tensor | None,
-    leak: Tensor | None,
-    activations: Tensor,
-    nonlinearity: str,
-    timeline: Timeline,
-    keep_totals: bool,
-    may_round: bool = False,
-) -> tuple[Tensor, Tensor | None, Tensor]:
-    deltas = empty(activations, activations.shape)
-    totals = empty(activations, activations.shape) if keep_totals else None
-    kind = NONLINEARITIES.index(nonlinearity)
-    before = None if kind == IDENTITY else activations
-    at_first = _launch(
-        deltas,
-        totals,
-        grad_states,
-        weight,
-        grad_final,
-        leak,
-        timeline.flipped(),
-        kind,
-        may_round,
-        before=before,
-    )
-    return deltas, totals, at_first
+        if members > 1:
+            expected += members
+            meet(job.arrivals, expected)
+        if job.needs_finals:
+            _end(jobs, places, top, bottom, member, members)
+        if not job.pools_rows:
+            _round_totals(jobs, places, top, bottom, member, members, 1)
+        if members > 1 and block + 1 < blocks:  # which will use the same homes
+            expected += members
+            meet(job.arrivals, expected)
+    if job.pools_rows and job.totals_end > job.outputs_end:
+        meet(job.arrivals, expected + threads)
+        _round_totals(jobs, places, 0, int(thread == 0), 0, 1, threads // members)

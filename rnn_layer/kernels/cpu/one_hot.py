@@ -35,7 +35,7 @@ def _add_rows(jobs: Any, thread: int, threads: int) -> None:
                 store(target + j, left, load(target + j, left) + load(source + j, left))
 
 
-def look_up(ids: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def look_up(ids: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     units, count = weight.shape
     if ids.numel() < count:  # not worth laying the whole table out by rows
         return reference.look_up(ids, weight, bias)

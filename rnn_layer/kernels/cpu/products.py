@@ -11,6 +11,7 @@ from rnn_layer.kernels import reference
 from rnn_layer.kernels.cpu.pairs import operand_dtype, pair_along, pair_rows, paired
 from rnn_layer.kernels.cpu.runtime import dense, empty, in_memory, launch, parts_for, workspace
 from rnn_layer.kernels.cpu.simd import (
+    TILE_ROWS,
     TILE_VECTORS,
     VECTOR_BYTES,
     Flags,
@@ -20,12 +21,11 @@ from rnn_layer.kernels.cpu.simd import (
     Scratch,
     Table,
     clear,
+    copy,
     inlined,
     lanes_of,
-    load,
     pasted,
     prefetch,
-    store,
 )
 from rnn_layer.kernels.cpu.tile import (
     DEPTH_BLOCK,
@@ -34,6 +34,7 @@ from rnn_layer.kernels.cpu.tile import (
     new_indices,
     new_sums,
     new_table,
+    no_table,
     pack_columns,
     pack_rows,
     share,
@@ -124,14 +125,6 @@ def _find_left(
     return 1
 
 
-@inlined
-def _write_row(target: Reals, sums: Reals, addend: Reals, columns: int) -> None:
-    lanes = lanes_of(target)
-    for n in range(0, columns, lanes):
-        value = load(sums + n, lanes)
-        store(target + n, columns - n, value + load(addend + n, columns - n) if addend else value)
-
-
 @pasted
 def _multiply_part(
     job: Product,
@@ -148,10 +141,17 @@ def _multiply_part(
     lanes = lanes_of(out)
     width = lanes * TILE_VECTORS
     left_block = scratch + DEPTH_BLOCK * COLUMN_VECTORS * lanes
-    sums, lefts, rows, steps = new_sums(out), new_table(out), new_indices(out), new_indices(out)
+    lefts, rows, steps = new_table(out), new_indices(out), new_indices(out)
+    targets, biases, edges, edge = new_table(out), new_table(out), new_table(out), new_sums(out)
+    for r in range(TILE_ROWS):
+        biases[r], edges[r] = job.bias + column, edge + r * width
     step, accumulates = near, job.accumulate
-    while step < far or not accumulates:  # once even with no steps, to write the zeros
+    while step < far or not accumulates:
         depth, step = _pick(steps, DEPTH_BLOCK, job.step_mask, step, far)
+        if not depth:  # only a sum over masked steps, which has no bias
+            for row in range(top, top if accumulates else bottom):
+                clear(out + (row * job.columns + column), columns)
+            return
         _pack_right(job, scratch, column, columns, steps, depth)
         row = top
         while row < bottom:
@@ -160,17 +160,26 @@ def _multiply_part(
             i = 0
             while i < height:
                 tall = tile_height(height - i)
+                for r in range(tall):
+                    targets[r] = out + (rows[i + r] * job.columns + column)
+                addends = targets if accumulates else biases if job.bias else no_table(out)
                 for j in range(0, columns, width):
-                    wide, corner = min(width, columns - j), out + (column + j)
+                    wide = min(width, columns - j)
+                    is_ragged = wide & (lanes - 1)  # then the tile would write past the row's end
                     for r in range(tall):
                         for n in range(0, wide, lanes):
-                            prefetch(corner + (rows[i + r] * job.columns + n))
-                    panel = scratch + j * depth
-                    multiply_tile(job.operands, sums, lefts + i, stride, panel, tall, wide, depth)
-                    bias = job.bias + (column + j if job.bias else 0)
-                    for r in range(tall):
-                        target = corner + rows[i + r] * job.columns
-                        _write_row(target, sums + r * width, target if accumulates else bias, wide)
+                            prefetch(targets[r] + (j + n))
+                        if is_ragged and addends:
+                            copy(edges[r], addends[r] + j, wide)
+                    multiply_tile(
+                        job.operands,
+                        edges if is_ragged else targets,
+                        edges if is_ragged and addends else addends,
+                        0 if is_ragged else j,
+                        lefts + i, stride, scratch + j * depth, tall, wide, depth,
+                    )  # fmt: skip
+                    for r in range(tall if is_ragged else 0):
+                        copy(targets[r] + j, edges[r], wide)
                 i += tall
         accumulates = 1
 
@@ -217,7 +226,7 @@ def linear(
         return reference.linear(x, weight, bias)
     if 1 not in weight.stride() or not in_memory(weight):
         weight = dense(weight)
-    out = empty(x, shape) if spare is None else spare[:rows]
+    out = spare if spare is not None and spare.shape == shape else empty(x, shape)
     parts = parts_for(work + 16 * rows * columns, WORK_PER_THREAD)
     job = Product(
         out=out,

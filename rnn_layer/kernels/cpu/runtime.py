@@ -1,4 +1,4 @@
-"""Compile kernels, cache them on disk, and run them on several threads.
+"""Run kernels on several threads, and give them memory.
 
 A kernel is a C function `(job, thread, threads)`. Its job is a NamedTuple of pointers and integers.
 """
@@ -6,33 +6,29 @@ A kernel is a C function `(job, thread, threads)`. Its job is a NamedTuple of po
 import array
 import ctypes
 import functools
-import gc
-import hashlib
 import mmap
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from pathlib import Path
-from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
-import numba
 import torch
 from llvmlite import ir
 from numba import types
 from torch import Tensor
 
+from rnn_layer.kernels import compile_lock, script
+from rnn_layer.kernels.cpu.native import compile_kernel
 from rnn_layer.kernels.cpu.simd import (
     I32,
     I64,
-    TARGET,
     Integers,
     PointerType,
     emits,
     inlined,
     nothing,
 )
-from rnn_layer.kernels.interface import sum_dtype
+from rnn_layer.programs.primitives import sum_dtype
 
 _HUGE_PAGE = 2 << 20
 _KEPT_WORKSPACE = 32 << 20
@@ -41,30 +37,13 @@ _SPINS_BEFORE_YIELD = 2000
 _yield_core = types.ExternalFunction(
     "SwitchToThread" if sys.platform == "win32" else "sched_yield", types.int32()
 )
-_compile_lock = threading.Lock()
-_local = threading.local()
 
 
-@functools.cache
-def _fingerprint() -> str:
-    # Numba watches only the kernel's own file, and misses edits to what the kernel calls.
-    sources = [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
-    return hashlib.sha256(b"".join(sources) + repr(TARGET).encode()).hexdigest()[:16]
+class _Local(threading.local):
+    memory: Tensor | None = None
 
 
-def _compile(function: Any, signature: Any, variant: str) -> Any:
-    # Variants that share a name share a cache index, which concurrent writers can mix up.
-    clone = FunctionType(function.__code__, function.__globals__)
-    clone.__qualname__ = f"{function.__name__}_{variant}_{_fingerprint()}"
-    collecting = gc.isenabled()
-    gc.disable()  # Numba's many objects set off full collections, a sixth of the compile time
-    try:
-        return numba.cfunc(signature, cache=True, error_model="numpy")(clone)
-    except (RuntimeError, OSError):  # no folder takes the cache
-        return numba.cfunc(signature, error_model="numpy")(clone)
-    finally:
-        if collecting:
-            gc.enable()
+_local = _Local()
 
 
 @functools.cache
@@ -81,11 +60,16 @@ def _compile_kernel(kernel: Callable[..., None], job: Any, dtype: torch.dtype) -
         if annotation is int:
             return types.int64
         (element,) = annotation.__metadata__
+        if not isinstance(element, str):  # a NamedTuple of integers
+            return PointerType(types.NamedUniTuple(types.int64, len(element._fields), element))
         return PointerType(getattr(types, elements.get(element, element)))
 
     fields = [field_type(annotation) for annotation in job.__annotations__.values()]
     jobs = types.CPointer(types.NamedTuple(fields, job))
-    return _compile(kernel, types.void(jobs, types.int64, types.int64), elements["operand"])
+    with compile_lock:
+        return compile_kernel(
+            kernel, types.void(jobs, types.int64, types.int64), elements["operand"]
+        )
 
 
 @functools.cache
@@ -98,11 +82,10 @@ def _field_dtypes(job: Any, dtype: torch.dtype) -> list[torch.dtype | None]:
     ]
 
 
-def _address(tensor: Tensor, dtype: torch.dtype | None) -> int:
+def _require_dtype(tensor: Tensor, dtype: torch.dtype | None) -> None:
     # The last check: an exported program calls the operators with whatever dtype it is given.
     if tensor.dtype is not dtype:
         raise RuntimeError(f"expected a tensor of dtype {dtype}, but got {tensor.dtype}")
-    return tensor.data_ptr()
 
 
 @emits(nothing)
@@ -121,45 +104,100 @@ def _team_member(words: Integers) -> None:
     _call_in_team(words)
 
 
+class _OpenMP:
+    def __init__(self, library: Any) -> None:
+        self.parallel = library.GOMP_parallel
+        self.parallel.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_uint] * 2
+        queries = library.omp_get_thread_num, library.omp_get_num_threads
+        self.queries = [ctypes.cast(query, ctypes.c_void_p).value or 0 for query in queries]
+        with compile_lock:
+            self._compiled = compile_kernel(
+                _team_member, types.void(PointerType(types.int64)), "openmp"
+            )
+        self.member = self._compiled.address
+
+
 @functools.cache
-def _openmp() -> tuple[Any, Any, list[int]] | None:
+def _openmp() -> _OpenMP | None:
     """Torch's own OpenMP runtime, whose threads are already awake, where it can be reached."""
-    library: Any = ctypes.CDLL(torch._C.__file__)
-    if not hasattr(library, "GOMP_parallel"):
-        return None
-    library.GOMP_parallel.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_uint] * 2
-    queries = library.omp_get_thread_num, library.omp_get_num_threads
-    member = _compile(_team_member, types.void(PointerType(types.int64)), "openmp")
-    return (
-        library.GOMP_parallel,
-        member,
-        [ctypes.cast(q, ctypes.c_void_p).value or 0 for q in queries],
-    )
+    library = ctypes.CDLL(torch._C.__file__)
+    return _OpenMP(library) if hasattr(library, "GOMP_parallel") else None
 
 
 _KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
-_entry_point = functools.cache(_KERNEL)
+_TEAM_WORDS = 3  # what `_team_member` reads before the job
 
 
-def launch(kernel: Callable[..., None], job: Any, dtype: torch.dtype) -> None:
-    """Run a kernel to its end on up to `job.parts` threads, without the GIL."""
-    with _compile_lock:
-        address = _compile_kernel(kernel, job.__class__, dtype).address
-        openmp = _openmp() if job.parts > 1 else None
-    fields = zip(job, _field_dtypes(job.__class__, dtype), strict=True)
-    values = [v if type(v) is int else 0 if v is None else _address(v, kind) for v, kind in fields]
-    if openmp:
-        parallel, member, queries = openmp
-        words = array.array("q", [*queries, address, *values])
-        # Always the whole team: OpenMP would end the threads that a smaller one leaves out.
-        parallel(member.address, words.buffer_info()[0], torch.get_num_threads(), 0)
-        return
+def launch(kernel: Callable[..., None], job: Any, dtype: torch.dtype, alive: Any = None) -> None:
+    """Run a kernel to its end on up to `job.parts` threads, without the GIL.
+
+    For a pointer, a job holds a tensor, a tensor and an offset in bytes, a list of such words,
+    None, or the address of something that `alive` holds.
+    """
+    kinds = _field_dtypes(job.__class__, dtype)
+    start = _starter(kernel, job.__class__, dtype, job.parts, job.parts > 1 and _openmp())
+    values, pointers = [*start.team, *job], []
+    for place, value in enumerate(values):  # which grows by each list that it holds
+        if type(value) is int:
+            continue
+        if value is None:
+            values[place] = 0
+        elif type(value) is list:
+            values[place] = 8 * len(values)
+            values += value
+            pointers.append((place, None))
+        else:
+            tensor, offset = value if type(value) is tuple else (value, 0)
+            if tensor is value and place - _TEAM_WORDS < len(kinds):
+                _require_dtype(tensor, kinds[place - _TEAM_WORDS])
+            values[place] = tensor.data_ptr() + offset
+            pointers.append((place, tensor))
     words = array.array("q", values)
-    run, start = _entry_point(address), words.buffer_info()[0]
-    others = [threading.Thread(target=run, args=(start, i, job.parts)) for i in range(1, job.parts)]
+    for place, tensor in pointers:
+        if tensor is None:
+            words[place] += words.buffer_info()[0]
+    if script.active.script is not None:
+        script.active.script.launch(start.run, words, pointers, alive)
+    start.run(words, (pointers, alive))
+
+
+class _Starter(NamedTuple):
+    team: tuple[int, ...]
+    run: Callable[[Any, Any], None]  # takes the words, and what must live as long as the launch
+
+
+@functools.cache
+def _starter(
+    kernel: Callable[..., None], job: Any, dtype: torch.dtype, parts: int, openmp: Any
+) -> _Starter:
+    compiled = _compile_kernel(kernel, job, dtype)
+    entry, skipped = _KERNEL(compiled.address), 8 * _TEAM_WORDS
+
+    def alone(words: Any, alive: Any) -> None:
+        entry(words.buffer_info()[0] + skipped, 0, 1)
+
+    def in_team(words: Any, alive: Any) -> None:
+        # Always the whole team: OpenMP would end the threads that a smaller one leaves out.
+        openmp.parallel(openmp.member, words.buffer_info()[0], torch.get_num_threads(), 0)
+
+    def on_plain_threads(words: Any, alive: Any) -> None:
+        # Ctrl-C can stop this thread anywhere. So another starts the team and keeps its memory.
+        run = functools.partial(entry, words.buffer_info()[0] + skipped)
+        leader = threading.Thread(target=_lead, args=(run, parts, (words, alive)))
+        memory, _local.memory = _local.memory, None
+        leader.start()
+        leader.join()
+        _local.memory = memory
+
+    team = *(openmp.queries if openmp else (0, 0)), compiled.address
+    return _Starter(team, alone if parts == 1 else in_team if openmp else on_plain_threads)
+
+
+def _lead(run: Callable[[int, int], None], parts: int, alive: Any) -> None:
+    others = [threading.Thread(target=run, args=(i, parts)) for i in range(1, parts)]
     for thread in others:
         thread.start()
-    run(start, 0, job.parts)
+    run(0, parts)
     for thread in others:
         thread.join()
 
@@ -197,9 +235,8 @@ def _madvise() -> Any:
 torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
 
 
-def empty(like: Tensor, shape: Sequence[int]) -> Tensor:
-    """A new tensor, on huge pages if it is large: faulting in small ones can outlast a kernel."""
-    tensor = like.new_empty(shape)
+def _on_huge_pages(tensor: Tensor) -> Tensor:
+    """Faulting in small pages can outlast a kernel."""
     if tensor.nbytes >= _HUGE_PAGE and sys.platform == "linux":
         start = tensor.data_ptr()
         skipped = -start % mmap.PAGESIZE
@@ -207,11 +244,26 @@ def empty(like: Tensor, shape: Sequence[int]) -> Tensor:
     return tensor
 
 
+def empty(like: Tensor, shape: Sequence[int]) -> Tensor:
+    return _on_huge_pages(like.new_empty(shape))
+
+
+def empty_strided(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return _on_huge_pages(torch.empty_strided(shape, strides, dtype=dtype, device="cpu"))
+
+
 def workspace(size: int) -> Tensor:
     """At least `size` bytes, which are this thread's until it asks again."""
-    memory = getattr(_local, "memory", None)
+    memory = _lend(size)
+    if script.active.script is not None:
+        script.active.script.borrow(memory, _lend, size)
+    return memory
+
+
+def _lend(size: int) -> Tensor:
+    memory = _local.memory
     if memory is None or memory.nbytes < size:
-        memory = empty(torch.empty(0, dtype=torch.uint8, device="cpu"), (size,))
+        memory = empty_strided((max(size, 1),), (1,), torch.uint8)
         if size <= _KEPT_WORKSPACE:
             _local.memory = memory
     return memory

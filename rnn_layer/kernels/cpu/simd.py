@@ -129,19 +129,38 @@ def splat(builder: ir.IRBuilder, scalar: ir.Value, lanes: int) -> ir.Value:
     return builder.shuffle_vector(first, first, ir.VectorType(I32, lanes)(None))
 
 
+def first_lanes(builder: ir.IRBuilder, count: ir.Value, lanes: int) -> ir.Value:
+    indices = ir.VectorType(I32, lanes)(list(range(lanes)))
+    return builder.icmp_signed("<", indices, splat(builder, builder.trunc(count, I32), lanes))
+
+
+def read_lanes(
+    builder: ir.IRBuilder, pointer: ir.Value, vector: ir.VectorType, mask: ir.Value | None
+) -> ir.Value:
+    """Lanes that the mask leaves out are zero, and their memory is not touched."""
+    if mask is None:
+        return builder.load(builder.bitcast(pointer, vector.as_pointer()), align=1)
+    name = f"llvm.masked.load.{suffix(vector)}.p0"
+    return call(builder, name, vector, pointer, I32(1), mask, vector(None))
+
+
+def write_lanes(
+    builder: ir.IRBuilder, pointer: ir.Value, vector: ir.Value, mask: ir.Value | None
+) -> None:
+    if mask is None:
+        builder.store(vector, builder.bitcast(pointer, vector.type.as_pointer()), align=1)
+    else:
+        name = f"llvm.masked.store.{suffix(vector.type)}.p0"
+        call(builder, name, ir.VoidType(), vector, pointer, I32(1), mask)
+
+
 def read(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
-    vector = vector_of(pointer.type.pointee)
-    return builder.load(builder.bitcast(pointer, vector.as_pointer()), align=1)
+    return read_lanes(builder, pointer, vector_of(pointer.type.pointee), None)
 
 
 @emits(nothing)
 def write(builder: ir.IRBuilder, pointer: ir.Value, vector: ir.Value) -> None:
-    builder.store(vector, builder.bitcast(pointer, vector.type.as_pointer()), align=1)
-
-
-def _first_lanes(builder: ir.IRBuilder, count: ir.Value, lanes: int) -> ir.Value:
-    indices = ir.VectorType(I32, lanes)(list(range(lanes)))
-    return builder.icmp_signed("<", indices, splat(builder, builder.trunc(count, I32), lanes))
+    write_lanes(builder, pointer, vector, None)
 
 
 @emits(_pointed_vector)
@@ -153,9 +172,8 @@ def load(builder: ir.IRBuilder, pointer: ir.Value, count: ir.Value) -> ir.Value:
         with full:
             builder.store(read(builder, pointer), result)
         with part:
-            mask, name = _first_lanes(builder, count, vector.count), "llvm.masked.load"
-            arguments = pointer, I32(1), mask, vector(None)
-            builder.store(call(builder, f"{name}.{suffix(vector)}.p0", vector, *arguments), result)
+            mask = first_lanes(builder, count, vector.count)
+            builder.store(read_lanes(builder, pointer, vector, mask), result)
     return builder.load(result)
 
 
@@ -167,17 +185,7 @@ def store(builder: ir.IRBuilder, pointer: ir.Value, count: ir.Value, vector: ir.
         with full:
             write(builder, pointer, vector)
         with part:
-            name = f"llvm.masked.store.{suffix(vector.type)}.p0"
-            mask = _first_lanes(builder, count, lanes)
-            call(builder, name, ir.VoidType(), vector, pointer, I32(1), mask)
-
-
-@emits(same)
-def padded(builder: ir.IRBuilder, vector: ir.Value, count: ir.Value) -> ir.Value:
-    """Set the lanes from `count` on to minus infinity."""
-    lanes = vector.type.count
-    lowest = vector.type([float("-inf")] * lanes)
-    return builder.select(_first_lanes(builder, count, lanes), vector, lowest)
+            write_lanes(builder, pointer, vector, first_lanes(builder, count, lanes))
 
 
 @emits(_pointed_vector)
@@ -194,6 +202,12 @@ def lanes_of(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
 def clear(pointer: Reals, count: int) -> None:
     for i in range(0, count, lanes_of(pointer)):
         store(pointer + i, count - i, zeros_like(pointer))
+
+
+@inlined
+def copy(target: Reals, source: Reals, count: int) -> None:
+    for i in range(0, count, lanes_of(target)):
+        store(target + i, count - i, load(source + i, count - i))
 
 
 @emits(nothing)

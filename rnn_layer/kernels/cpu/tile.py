@@ -53,6 +53,11 @@ def no_indices(builder: ir.IRBuilder) -> ir.Value:
     return I64.as_pointer()(None)
 
 
+@emits(PointerType)
+def no_table(builder: ir.IRBuilder, like: ir.Value) -> ir.Value:
+    return like.type.as_pointer()(None)
+
+
 def _emit_run(
     builder: ir.IRBuilder,
     multiply_add: Callable[..., ir.Value],
@@ -87,6 +92,16 @@ def _emit_run(
     return sums
 
 
+def _cells(
+    builder: ir.IRBuilder, table: ir.Value, offset: ir.Value, height: int, across: int
+) -> list[ir.Value]:
+    rows = [
+        builder.gep(builder.load(builder.gep(table, [I64(i)])), [offset]) for i in range(height)
+    ]
+    lanes = vector_of(rows[0].type.pointee).count
+    return [builder.gep(row, [I64(j * lanes)]) for row in rows for j in range(across)]
+
+
 def _multiply_add(builder: ir.IRBuilder, *terms: ir.Value) -> ir.Value:
     return call(builder, f"llvm.fmuladd.{suffix(terms[0].type)}", terms[0].type, *terms)
 
@@ -95,7 +110,9 @@ def _multiply_add(builder: ir.IRBuilder, *terms: ir.Value) -> ir.Value:
 def multiply_tile(
     builder: ir.IRBuilder,
     operands: ir.Value,
-    sums: ir.Value,
+    targets: ir.Value,
+    addends: ir.Value,
+    offset: ir.Value,
     left: ir.Value,
     left_step: ir.Value,
     panel: ir.Value,
@@ -103,7 +120,11 @@ def multiply_tile(
     columns: ir.Value,
     depth: ir.Value,
 ) -> None:
-    """sums[i, :] = Σ_k left[i][k * left_step] * panel[k, :], with a loop for each tile shape."""
+    """targets[i][offset:] = addends[i][offset:] + Σ_k left[i][k * left_step] * panel[k, :]
+
+    It writes whole vectors, and has a loop for each tile shape. `addends` may be null, and the
+    depth must not be zero.
+    """
     vector, multiply_add = vector_of(panel.type.pointee), _multiply_add
     if pairs.is_paired(operands):
         multiply_add, depth = pairs.multiply_add, builder.lshr(builder.add(depth, I64(1)), I64(1))
@@ -116,17 +137,22 @@ def multiply_tile(
         shapes.add_case(I64(height * TILE_VECTORS + across), case)
         builder.position_at_end(case)
         starts = [builder.load(builder.gep(left, [I64(i)])) for i in range(height)]
-        cells = itertools.product(range(height), range(across))
-        outputs = [
-            builder.gep(sums, [I64((i * TILE_VECTORS + j) * vector.count)]) for i, j in cells
-        ]
-        for output in outputs:
-            write(builder, output, vector(None))
         with cgutils.for_range_slice(builder, I64(0), depth, I64(SUM_BLOCK)) as (first, _):
             last = call(builder, "llvm.smin.i64", I64, builder.add(first, I64(SUM_BLOCK)), depth)
             run = _emit_run(builder, multiply_add, starts, left_step, panel, across, first, last)
-            for output, value in zip(outputs, run, strict=True):
-                write(builder, output, builder.fadd(read(builder, output), value))
+            before = builder.select(builder.icmp_signed("==", first, I64(0)), addends, targets)
+            bare = builder.block
+            with builder.if_then(cgutils.is_not_null(builder, before)):
+                terms = zip(_cells(builder, before, offset, height, across), run, strict=True)
+                sums, added = [builder.fadd(read(builder, at), v) for at, v in terms], builder.block
+            merged = [builder.phi(vector) for _ in run]
+            for phi, alone, both in zip(merged, run, sums, strict=True):
+                phi.add_incoming(alone, bare)
+                phi.add_incoming(both, added)
+            for at, phi in zip(
+                _cells(builder, targets, offset, height, across), merged, strict=True
+            ):
+                write(builder, at, phi)
         builder.branch(done)
     builder.position_at_end(done)
 

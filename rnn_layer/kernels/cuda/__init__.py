@@ -5,24 +5,13 @@ import triton
 from torch import Tensor
 
 from rnn_layer.kernels import reference
-from rnn_layer.kernels.cuda.launch import bptt, recur, scan
-from rnn_layer.kernels.cuda.softmax import cross_entropy
-from rnn_layer.kernels.reference import linear, look_up, outer_diagonal, sum_by_id
+from rnn_layer.kernels.cuda.launch import time_loop
+from rnn_layer.kernels.reference import empty, linear, look_up, sum_by_id
 from rnn_layer.kernels.timeline import masked
 
 CHUNK_BYTES = 64 << 20
 
-__all__ = [
-    "bptt",
-    "cross_entropy",
-    "linear",
-    "look_up",
-    "outer",
-    "outer_diagonal",
-    "recur",
-    "scan",
-    "sum_by_id",
-]
+__all__ = ["empty", "linear", "look_up", "outer", "sum_by_id", "time_loop"]
 
 
 def require_support(device: torch.device) -> None:

@@ -1,4 +1,4 @@
-"""Activations and their derivatives, accurate relative to the result. NaN passes through."""
+"""The primitives that Triton lacks, accurate relative to the result. NaN passes through."""
 
 import triton
 import triton.language as tl
@@ -14,39 +14,28 @@ def expm1(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def activate(x: tl.tensor, NONLINEARITY: tl.constexpr) -> tl.tensor:
-    size = tl.abs(x)
-    if NONLINEARITY == "tanh":
-        e = expm1(2 * tl.where(size > 20, 20, size))
-        ratio = tl.where(e > 2, 2, e) / (e + 2)  # tanh = e / (e + 2) = 1 - 2 / (e + 2)
-        size = tl.where(e > 2, 1 - ratio, ratio)
-        x = tl.where(x < 0, -size, size)
-    elif NONLINEARITY == "relu":
-        x = tl.where(x < 0, 0, x)
-    elif NONLINEARITY == "sigmoid":
-        e = tl.exp(-size)
-        x = tl.where(x < 0, e, 1) / (1 + e)
-    elif NONLINEARITY == "softplus":
-        e = tl.exp(-size)
-        rounded = (1 + e) - 1  # dividing by it takes the rounding of 1 + e out of the logarithm
-        x = tl.where(x < 0, 0, x) + tl.where(rounded == 0, e, tl.log(1 + e) * e / rounded)
-    return x
+def log1p(x: tl.tensor) -> tl.tensor:
+    rounded = (1 + x) - 1  # dividing by it takes the rounding of 1 + x out of the logarithm
+    return tl.where(rounded == 0, x, tl.log(1 + x) * tl.where(rounded == x, 1, x / rounded))
 
 
 @triton.jit
-def times_slope(y: tl.tensor, g: tl.tensor, NONLINEARITY: tl.constexpr) -> tl.tensor:
-    """y g', from g's output. With "given", `g` is the factor itself."""
-    if NONLINEARITY == "tanh":
-        y *= 1 - g * g
-    elif NONLINEARITY == "relu":
-        y = tl.where(g <= 0, 0, y)
-    elif NONLINEARITY == "sigmoid":
-        y *= g * (1 - g)
-    elif NONLINEARITY == "softplus":
-        y *= -expm1(-g)
-    elif NONLINEARITY == "given":
-        y *= g
-    return y
+def tanh(x: tl.tensor) -> tl.tensor:
+    e = expm1(2 * tl.where(tl.abs(x) > 20, 20, tl.abs(x)))
+    ratio = tl.where(e > 2, 2, e) / (e + 2)  # tanh = e / (e + 2) = 1 - 2 / (e + 2)
+    size = tl.where(e > 2, 1 - ratio, ratio)
+    return tl.where(x < 0, -size, size)
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    e = tl.exp(-tl.abs(x))
+    return tl.where(x < 0, e, 1) / (1 + e)
+
+
+@triton.jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    return tl.where(x < 0, 0, x) + log1p(tl.exp(-tl.abs(x)))
 
 
 @triton.jit

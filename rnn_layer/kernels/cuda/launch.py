@@ -1,15 +1,20 @@
-"""Choose the time loop's tiles from the device's properties, and launch it."""
+"""Choose a program's kernel, and its tiles from the device's properties, and launch it."""
 
 from typing import Any, NamedTuple
 
 import torch
 import triton
+import triton.language as tl
 from torch import Tensor
 
-from rnn_layer.kernels import reference
-from rnn_layer.kernels.cuda.loop import time_loop
-from rnn_layer.kernels.interface import negligible, sum_dtype
-from rnn_layer.kernels.timeline import Timeline
+from rnn_layer.kernels import around, reference
+from rnn_layer.kernels.cuda import loop as in_time
+from rnn_layer.kernels.cuda import rows as by_rows
+from rnn_layer.kernels.interface import Loop, Results
+from rnn_layer.programs import stages
+from rnn_layer.programs.primitives import negligible, sum_dtype
+from rnn_layer.programs.program import make, parse
+from rnn_layer.programs.stages import Inner
 
 REGISTER_BYTES = 64 << 10  # of weights that one block can hold beside its other values
 
@@ -70,131 +75,87 @@ def dense(tensor: Tensor | None) -> Any:
     return None if tensor is None else tensor.resolve_neg().contiguous()
 
 
-def _tiles_for(sequence: Tensor) -> Tiles | None:
-    return choose_tiles(
-        chip_of(sequence.device), sequence.shape[1], sequence.shape[2], sequence.dtype
+def time_loop(loop: Loop) -> Results:
+    """What neither kernel can run, or what does not fit on the chip, goes to the reference."""
+    frame = loop.frame
+    inner = stages.inner(parse(loop.program), 0, True)
+    units = in_time.units_of(inner.named.program)
+    tiles = units and choose_tiles(chip_of(frame.device), frame.shape[1], units, frame.dtype)
+    width = by_rows.units_of(inner.named.program)
+    if not (tiles or width) or not frame.shape[1]:
+        return reference.time_loop(loop)
+    sequences = [dense(x) for x in around.inner_sequences(inner, loop, reference.linear)]
+    inputs: list[Any] = [each for x in sequences for each in (x, x.shape[2])]
+    for name in inner.named.constants:
+        k, start, count = (name, 0, None) if isinstance(name, int) else name
+        constant = dense(torch.atleast_2d(loop.constants[k])[:, start:][:, :count])
+        inputs += constant, constant.shape[1] if len(constant) > 1 else 0
+    with torch.cuda.device_of(frame):
+        if tiles and units:
+            results = _run_in_time(inner, loop, inputs, units, tiles)
+        else:
+            results = _run_by_rows(inner, loop, inputs, width or 1)
+    return around.whole_results(inner, loop, reference.linear, results)
+
+
+def _run_in_time(inner: Inner, loop: Loop, inputs: list[Any], units: int, tiles: Tiles) -> Results:
+    program, frame = inner.named.program, loop.frame
+    (steps, rows, _), dtype = frame.shape, sum_dtype(frame.dtype)
+    ((k, transposed),) = (node.detail for node in program.nodes if node.op == "product")
+    matrix = loop.matrices[inner.named.matrices[k]]
+    weight, lengths = dense(matrix if transposed else matrix.T), dense(loop.lengths)
+    carries = [frame.new_zeros((rows, units), dtype=dtype) for _ in program.carries]
+    for carry, initial in zip(carries, loop.initial, strict=False):
+        carry.copy_(initial)
+    outputs = [frame.new_empty((steps, rows, units)) for _ in program.outputs]
+    totals = [frame.new_zeros((rows, units), dtype=torch.float64) for _ in program.totals]
+    waits, exact = tiles.N != tiles.K, torch.backends.cuda.matmul.fp32_precision != "tf32"
+    sent = frame.new_empty((2, rows, units)) if waits else None
+    tf32 = frame.dtype == torch.float32 and tiles.M > 1 and not exact
+    spans = [(0, steps, True, True)]
+    if waits and triton.knobs.runtime.interpret:  # its blocks can meet only between launches
+        spans = [(t, t + 1, sends, not sends) for t in range(steps) for sends in (True, False)]
+    together = rows_per_launch(chip_of(frame.device), tiles, rows, units)
+    for first_row in range(0, rows, together):
+        grid = triton.cdiv(min(together, rows - first_row), tiles.M), triton.cdiv(units, tiles.N)
+        arrivals = frame.new_zeros(32 * grid[0], dtype=torch.int64) if waits else None
+        for first_step, last_step, sends, receives in spans:
+            in_time.kernel(program)[grid](
+                *inputs, *carries, *outputs, *totals, weight, sent, lengths, arrivals,
+                steps, rows, units, first_row, first_step, last_step,
+                loop.reverse, sends, receives, tf32, negligible(dtype),
+                **tiles._asdict(), num_stages=1,
+                launch_cooperative_grid=waits, enable_fp_fusion=True,
+            )  # fmt: skip
+    return Results(
+        carries, outputs, [(t.sum(0) if loop.pools_rows else t).to(dtype) for t in totals]
     )
 
 
-def _run(
-    tiles: Tiles,
-    inputs: Tensor,
-    weight: Tensor,
-    initial: Tensor | None,
-    leak: Tensor | None,
-    timeline: Timeline,
-    nonlinearity: str,
-    keep: bool,
-    is_linear: bool = True,
-    after: Tensor | None = None,
-    before: Tensor | None = None,
-) -> tuple[Tensor, Tensor | None, Tensor]:
-    """Return what each step sends, what it keeps if asked, and the final values."""
-    steps, rows, units = inputs.shape
-    waits = tiles.N != tiles.K
-    sent, kept = inputs.new_empty(inputs.shape), inputs.new_empty(inputs.shape) if keep else None
-    state = inputs.new_zeros((rows, units), dtype=sum_dtype(inputs.dtype))
-    if initial is not None:
-        state.copy_(initial)
-    entering = (
-        dense(initial.to(inputs.dtype)) if waits and initial is not None and not is_linear else None
-    )
-    tensors = [
-        dense(t) for t in (inputs, weight, leak, after, before, timeline.lengths, timeline.resets)
+def _run_by_rows(inner: Inner, loop: Loop, inputs: list[Any], units: int) -> Results:
+    """Totals are sums of outputs. Next to wide ones, an output of width 1 keeps full precision."""
+    program, frame = inner.named.program, loop.frame
+    (steps, rows, _), dtype = frame.shape, sum_dtype(frame.dtype)
+    written = list(dict.fromkeys(program.totals).keys() - program.outputs)
+    whole = make(program.nodes, (), (*program.outputs, *written), ())
+    outputs = [
+        frame.new_empty((steps, rows, width), dtype=frame.dtype if width == units else dtype)
+        for width in whole.widths(whole.outputs)
     ]
-    tf32 = (
-        inputs.dtype == torch.float32
-        and tiles.M > 1
-        and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    )
-    together = rows_per_launch(chip_of(inputs.device), tiles, rows, units)
-    # The interpreter runs blocks one after another, so there they can meet only between launches.
-    span = 1 if waits and triton.knobs.runtime.interpret else steps
-    with torch.cuda.device_of(inputs):
-        for first_row in range(0, rows, together):
-            grid = (
-                triton.cdiv(min(together, rows - first_row), tiles.M),
-                triton.cdiv(units, tiles.N),
-            )
-            arrivals = inputs.new_zeros(32 * grid[0], dtype=torch.int64) if waits else None
-            for first_step in range(0, steps, span):
-                time_loop[grid](
-                    sent, kept, state, entering, *tensors, arrivals,
-                    steps, rows, units, first_row, first_step, first_step + span,
-                    is_linear, timeline.reverse, nonlinearity, tf32, negligible(inputs.dtype),
-                    **tiles._asdict(), num_stages=1,
-                    launch_cooperative_grid=waits, enable_fp_fusion=True,
-                )  # fmt: skip
-    return sent, kept, state
-
-
-def recur(
-    drive: Tensor,
-    weight: Tensor,
-    initial: Tensor | None,
-    leak: Tensor | None,
-    nonlinearity: str,
-    timeline: Timeline,
-    overwrite: bool = False,
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    arguments = drive, weight, initial, leak
-    if (tiles := _tiles_for(drive)) is None:
-        return reference.recur(*arguments, nonlinearity, timeline)
-    states, activations, final = _run(
-        tiles, *arguments, timeline, nonlinearity, leak is not None, False
-    )
-    return states, final, activations
-
-
-def scan(
-    inputs: Tensor,
-    weight: Tensor,
-    initial: Tensor | None,
-    leak: Tensor | None,
-    after: Tensor | None,
-    before: Tensor | None,
-    timeline: Timeline,
-) -> tuple[Tensor, Tensor]:
-    if (tiles := _tiles_for(inputs)) is None:
-        return reference.scan(inputs, weight, initial, leak, after, before, timeline)
-    sent, kept, final = _run(
-        tiles,
-        inputs,
-        weight.T,
-        initial,
-        leak,
-        timeline,
-        "given",
-        before is not None,
-        True,
-        after,
-        before,
-    )
-    return sent if kept is None else kept, final
-
-
-def bptt(
-    grad_states: Tensor,
-    weight: Tensor,
-    grad_final: Tensor | None,
-    leak: Tensor | None,
-    activations: Tensor,
-    nonlinearity: str,
-    timeline: Timeline,
-    keep_totals: bool,
-) -> tuple[Tensor, Tensor | None, Tensor]:
-    if (tiles := _tiles_for(activations)) is None:
-        return reference.bptt(
-            grad_states, weight, grad_final, leak, activations, nonlinearity, timeline, keep_totals
-        )
-    return _run(
-        tiles,
-        grad_states,
-        weight.T,
-        grad_final,
-        leak,
-        timeline.flipped(),
-        nonlinearity,
-        keep_totals,
-        before=activations,
-    )
+    made = [
+        x
+        for x, name in zip(inputs[::2], inner.named.sequences, strict=False)
+        if type(name) is not int
+    ]
+    for k, output in enumerate(outputs):  # each lane is read before it is written
+        if made and units > 1 and (made[0].shape, made[0].dtype) == (output.shape, output.dtype):
+            outputs[k], made = made[0], []
+    lanes = min(by_rows.MOST_LANES, triton.next_power_of_2(units))
+    by_rows.kernel(whole)[steps * rows,](
+        *inputs, *outputs, dense(loop.keys), dense(loop.lengths), rows, units,
+        tl.float64 if dtype == torch.float64 else tl.float32, negligible(dtype), lanes,
+        num_warps=max(1, min(8, lanes // 256)), enable_fp_fusion=True,
+    )  # fmt: skip
+    axes = (0, 1) if loop.pools_rows else 0
+    totals = [outputs[whole.outputs.index(i)].sum(axes, dtype=dtype) for i in program.totals]
+    return Results([], outputs[: len(program.outputs)], totals)

@@ -1,46 +1,27 @@
-"""The time loop as one persistent launch, with the recurrence and the linear scan as its endings.
+"""The time loop as one persistent launch, for any program with one square product.
 
 A block keeps the weights of N units on the chip, and takes M rows through all of time. K is H
-rounded up. If N is less than K, the blocks that share rows meet at a counter after every step.
+rounded up. If N is less than K, the blocks that share rows meet at a counter before each product.
 """
 
-import triton
-import triton.language as tl
+import functools
+from typing import Any
 
-from rnn_layer.kernels.cuda.elementary import activate, round_to_tf32, times_slope
+from rnn_layer.kernels.cuda import source
+from rnn_layer.programs.program import INPUTS, Program, descendants
 
-
+TEMPLATE = """
 @triton.jit(do_not_specialize=["steps", "rows", "first_row", "first_step", "last_step"])
 def time_loop(
-    Sent: tl.tensor,  # (T, B, H) what the next step multiplies by the weight: h, or before * y
-    Kept: tl.tensor,  # (T, B, H) or None: g's output, or y
-    State: tl.tensor,  # (B, H) the initial h or y, and afterwards the final one
-    Entering: tl.tensor,  # (B, H) or None: the initial h in the working dtype
-    Inputs: tl.tensor,
-    Weight: tl.tensor,  # (H, H), a row for each unit that it feeds
-    Leak: tl.tensor,
-    After: tl.tensor,
-    Before: tl.tensor,
-    Lengths: tl.tensor,
-    Resets: tl.tensor,
-    Arrivals: tl.tensor,
-    steps: int,
-    rows: int,
-    units: int,
-    first_row: int,
-    first_step: int,
-    last_step: int,
-    LINEAR: tl.constexpr,
-    REVERSE: tl.constexpr,
-    NONLINEARITY: tl.constexpr,
-    TF32: tl.constexpr,
-    NEGLIGIBLE: tl.constexpr,
-    K: tl.constexpr,
-    N: tl.constexpr,
-    M: tl.constexpr,
-) -> None:
-    working: tl.constexpr = Sent.dtype.element_ty
-    summed: tl.constexpr = State.dtype.element_ty
+    # <parameters>
+    Weight,  # (H, H), a row for each unit that it feeds
+    Sent,  # (2, B, H) or None: the product's operand, for the other blocks
+    Lengths, Arrivals, steps, rows, units, first_row, first_step, last_step,
+    REVERSE: tl.constexpr, SENDS: tl.constexpr, RECEIVES: tl.constexpr, TF32: tl.constexpr,
+    NEGLIGIBLE: tl.constexpr, K: tl.constexpr, N: tl.constexpr, M: tl.constexpr,
+):
+    working: tl.constexpr = Weight.dtype.element_ty
+    summed: tl.constexpr = tl.float64 if working == tl.float64 else tl.float32
     k = tl.arange(0, K)
     n = tl.program_id(1) * N + tl.arange(0, N)[:, None]
     r = first_row + tl.program_id(0).to(tl.int64) * M + tl.arange(0, M)[None, :]
@@ -48,77 +29,106 @@ def time_loop(
     weight = tl.load(Weight + n * units + k[None, :], (n < units) & (k[None, :] < units), 0.0)
     if TF32:
         weight = round_to_tf32(weight)
-    if Leak is not None:
-        leak = tl.load(Leak + n, n < units, 1.0)
     length = tl.where(r < rows, steps, 0)
     if Lengths is not None:
         length = tl.load(Lengths + r, r < rows, 0).to(tl.int32)
-    state = tl.load(State + r * units + n, inside, 0.0)
-    sent = tl.zeros([N, M], summed)
+    # <begin>
 
     for step in range(first_step, last_step):
         t = steps - 1 - step if REVERSE else step
-        t_before = t + 1 if REVERSE else t - 1
-        at = (tl.cast(t, tl.int64) * rows + r) * units + n
-        real = t < length
-        wanted = real & (n < units)
-        inputs = tl.load(Inputs + at, wanted, 0.0).to(summed)
-        if Before is not None:
-            before = tl.load(Before + at, wanted, 0.0).to(summed)
-
-        follows = real & (step > 0) & (t_before < length)
-        linked, fresh = follows, real & ~follows
-        if Resets is not None:
-            boundary = tl.cast(tl.maximum(t, t_before), tl.int64) * rows + r
-            uncut = tl.load(Resets + boundary, follows if REVERSE or LINEAR else real, 0) == 0
-            linked, fresh = linked & uncut, fresh & uncut
-        previous = tl.where(linked if LINEAR else linked | fresh, state, 0)
-
-        if N == K:
-            operand = (tl.where(linked, sent, 0) if LINEAR else previous).to(working)
-        else:
-            # The launch is cooperative, so every block is running and this wait ends.
-            counter = Arrivals + tl.program_id(0) * 32
-            while tl.atomic_add(counter, 0, sem="acquire") < tl.cast(
-                step, tl.int64
-            ) * tl.num_programs(1):
-                pass
-            source, known = Sent + (tl.cast(t_before, tl.int64) * rows + r) * units, linked
-            if Entering is not None:
-                source, known = tl.where(linked, source, Entering + r * units), linked | fresh
-            operand = tl.load(
-                source + k[:, None], known & (k[:, None] < units), 0.0, cache_modifier=".cg"
-            )
-        if M == 1:
-            product = tl.sum(weight.to(summed) * tl.reshape(operand, [1, K]).to(summed), 1)[:, None]
-        elif TF32:
-            product = tl.dot(weight, round_to_tf32(operand), input_precision="tf32")
-        else:
-            product = tl.dot(weight, operand, input_precision="ieee")
-
-        if LINEAR:  # y = u + (1 - leak) y_prev + after ((before y_prev) W)
-            if After is not None:
-                product *= tl.load(After + at, wanted, 0.0).to(summed)
-            if Leak is not None:
-                product += (1 - leak) * previous
-            kept = inputs + tl.where(linked, product, tl.where(fresh, state, 0))
-            kept = tl.where(tl.abs(kept) < NEGLIGIBLE, 0, kept)
-            sent, following = kept, kept
-            if Before is not None:
-                sent = times_slope(sent, before, NONLINEARITY)
-            if Leak is not None and NONLINEARITY != "given":
-                sent *= leak
-        else:  # h = (1 - leak) p + leak g(drive + W p)
-            kept = activate(inputs + product, NONLINEARITY)
-            sent = kept
-            if Leak is not None:
-                sent = (1 - leak) * previous + leak * kept
-            following = sent
-        state, sent = tl.where(wanted, following, state), tl.where(wanted, sent, 0)
-        tl.store(Sent + at, sent.to(working), inside)
-        if Kept is not None:
-            tl.store(Kept + at, tl.where(wanted, kept, 0).to(working), inside)
+        row = tl.cast(t, tl.int64) * rows + r
+        wanted = (t < length) & (n < units)
+        # <before>
+        operand = tl.where(wanted, operand, 0).to(working)
         if N != K:
-            tl.debug_barrier()  # every thread's store comes before the block's release
-            tl.atomic_add(Arrivals + tl.program_id(0) * 32, 1, sem="release")
-    tl.store(State + r * units + n, state, inside)
+            sent, counter = Sent + ((step % 2) * rows + r) * units, Arrivals + tl.program_id(0) * 32
+            if SENDS:
+                tl.store(sent + n, operand, inside)
+                tl.debug_barrier()  # every thread's store comes before the block's release
+                tl.atomic_add(counter, 1, sem="release")
+            if RECEIVES:  # the launch is cooperative, so every block is running and this wait ends
+                expected = (tl.cast(step, tl.int64) + 1) * tl.num_programs(1)
+                while tl.atomic_add(counter, 0, sem="acquire") < expected:
+                    pass
+                known = (r < rows) & (k[:, None] < units)
+                operand = tl.load(sent + k[:, None], known, 0.0, cache_modifier=".cg")
+        if RECEIVES:
+            if M == 1:
+                product = tl.sum(weight.to(summed) * tl.reshape(operand, [1, K]).to(summed), 1)[:, None]
+            elif TF32:
+                product = tl.dot(weight, round_to_tf32(operand), input_precision="tf32")
+            else:
+                product = tl.dot(weight, operand, input_precision="ieee")
+            # <after>
+    # <end>
+"""
+
+_LOADS = {
+    "wide": "n",
+    "carry": "carry{k}",
+    "constant": "tl.load(Constant{k} + r * by_row{k} + {units} + 0 * n, inside, 0.0).to(summed)",
+    "sequence": "tl.load(Sequence{k} + row * width{k} + {units} + 0 * n, wanted, 0.0).to(summed)",
+    "product": "product",
+}
+
+
+def units_of(program: Program) -> int | None:
+    """H, if this loop can run the program."""
+    nodes = program.nodes
+    products = [node for node in nodes if node.op == "product"]
+    if len(products) != 1:
+        return None
+    units, results = products[0].width, (*program.carries, *program.outputs, *program.totals)
+    known = {*source.EXPRESSIONS, *INPUTS, "literal", "product"}
+    fits = all(node.op in known and node.width in (1, units) for node in nodes)
+    return (
+        units
+        if fits and set(program.widths((*results, *products[0].arguments))) == {units}
+        else None
+    )
+
+
+@functools.lru_cache(256)
+def kernel(program: Program) -> Any:
+    nodes = program.nodes
+    (product,) = (i for i, node in enumerate(nodes) if node.op == "product")
+    varying = descendants(
+        nodes, (i for i, n in enumerate(nodes) if n.op in ("carry", "sequence", "product"))
+    )
+    after = descendants(nodes, [product])
+    carries, outputs, totals = (
+        list(enumerate(g)) for g in (program.carries, program.outputs, program.totals)
+    )
+
+    def lines(chosen: set[int]) -> list[str]:
+        return source.assignments(program, sorted(chosen), _LOADS)
+
+    text = source.filled(
+        TEMPLATE,
+        parameters=[
+            *source.input_parameters(program),
+            *(f"Carry{k}," for k, _ in carries),
+            *(f"Output{k}," for k, _ in outputs),
+            *(f"Total{k}," for k, _ in totals),
+        ],
+        begin=[
+            *(f"carry{k} = tl.load(Carry{k} + r * units + n, inside, 0.0)" for k, _ in carries),
+            *(f"total{k} = tl.load(Total{k} + r * units + n, inside, 0.0)" for k, _ in totals),
+            *lines(set(range(len(nodes))) - varying),
+        ],
+        before=[*lines(varying - after), f"operand = v{nodes[product].arguments[0]}"],
+        after=[
+            *lines(after),
+            *(
+                f"tl.store(Output{k} + row * units + n, tl.where(wanted, v{i}, 0), inside)"
+                for k, i in outputs
+            ),
+            *(f"total{k} += tl.where(wanted, v{i}, 0).to(tl.float64)" for k, i in totals),
+            *(f"carry{k} = tl.where(wanted, v{i}, carry{k})" for k, i in carries),
+        ],
+        end=[
+            *(f"tl.store(Carry{k} + r * units + n, carry{k}, inside)" for k, _ in carries),
+            *(f"tl.store(Total{k} + r * units + n, total{k}, inside)" for k, _ in totals),
+        ],
+    )
+    return source.kernel(text, "time_loop")
