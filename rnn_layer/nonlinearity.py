@@ -1,7 +1,9 @@
 """A user's own activation, as a program for the kernels."""
 
+import contextlib
 import functools
 import warnings
+import weakref
 from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType
 from typing import Any, NamedTuple
@@ -22,6 +24,7 @@ from rnn_layer.programs.program import Program, parse
 
 _PER_UNIT = {*PRIMITIVES, "sequence", "constant", "literal", "uniform", "function", "hole"}
 _tested: set[Program] = set()
+_passed: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 class Recorded(NamedTuple):
@@ -127,6 +130,16 @@ def _record(g: Any, s: Tensor) -> Recorded | str:
             _tested.add(program)
     constants = tuple(found.given[name] for name in found.named.constants)
     return Recorded(program.text, constants, program.draws)
+
+
+def require_elementwise_once(g: Any, like: Tensor, rows: int, precision: Precision) -> None:
+    """For a single step, which is over long before a test would be."""
+    if routing.is_eager((like,)) and rows and _passed.get(id(g)) is not g:
+        _require_elementwise(
+            g, like.new_empty((rows, like.shape[0]), dtype=precision.given or torch.float32)
+        )
+        with contextlib.suppress(TypeError):  # it takes no weak reference
+            _passed[id(g)] = g
 
 
 def _not_elementwise(g: Any) -> ValueError:

@@ -19,6 +19,7 @@ from rnn_layer.equations import elman
 from rnn_layer.nn import fused
 from rnn_layer.nn.packed import run_packed
 from rnn_layer.nn.recurrent import time_major
+from rnn_layer.nonlinearity import require_elementwise_once
 from rnn_layer.programs.primitives import sum_dtype
 
 
@@ -145,6 +146,8 @@ class Stack(NamedTuple):
         precision = self._check_step(x_t, h, weights)
         checks.require_nonlinearity(self.nonlinearity)
         checks.require_noise_std(self.noise_std)
+        if not isinstance(self.nonlinearity, str):
+            require_elementwise_once(self.nonlinearity, weights[1], x_t.shape[0], precision)
         g, dtype = dynamics.function_of(self.nonlinearity), precision.given or torch.float32
         leaks = checks.leak_in_range(
             self.leak if leak is None else leak, self.hidden_size, precision

@@ -5,6 +5,8 @@ import platform
 import shutil
 import subprocess
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,8 +15,8 @@ import torch
 from torch.testing import assert_close
 
 import rnn_layer
-from rnn_layer import RNN, use_backend
-from rnn_layer.kernels.cpu import runtime
+from rnn_layer import RNN, scan, use_backend
+from rnn_layer.kernels.cpu import native, runtime
 
 FIRST_CALL = """
 import sys, torch, rnn_layer
@@ -118,6 +120,97 @@ def test_cache_of_an_install_that_cannot_be_written(tmp_path):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="selects x86 instruction sets")
 @pytest.mark.parametrize(("name", "features"), [("haswell", "+avx2,+fma"), ("x86-64", "+sse2")])
 def test_other_vector_widths(name, features):
-    tests = str(Path(__file__).with_name("test_cpu.py"))
-    output = python("-m", "pytest", "-q", tests, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features)
+    tests = (
+        Path(__file__).with_name("test_cpu.py"),
+        Path(__file__).parents[1] / "scan/test_operators.py",
+    )
+    output = python(
+        "-m",
+        "pytest",
+        "-q",
+        "-k",
+        "not random_steps and not test_nan",
+        *tests,
+        NUMBA_CPU_NAME=name,
+        NUMBA_CPU_FEATURES=features,
+    )
     assert " passed" in output
+
+
+def test_a_damaged_cache_is_compiled_again(tmp_path):
+    def run():
+        return python("-c", FIRST_CALL, NUMBA_CACHE_DIR=str(tmp_path), NUMBA_DEBUG_CACHE="1")
+
+    run()
+    files = [path for path in tmp_path.rglob("*") if path.is_file()]
+    assert {path.suffix for path in files} == {".nbi", ".nbc", ".o"}
+    for path in files:
+        os.truncate(path, 0 if path.suffix == ".nbi" else path.stat().st_size // 2)
+    assert "data saved" in run()
+    assert "data loaded" in run()
+
+
+def test_without_the_compiler_it_runs_on_the_reference():
+    python(
+        "-c",
+        FIRST_CALL + "assert 'rnn_layer.kernels.cpu' not in sys.modules",
+        NUMBA_DISABLE_JIT="1",
+    )
+
+
+INTERRUPTED = """
+import threading, torch, rnn_layer
+from rnn_layer.kernels.cpu import runtime
+
+runtime._openmp = lambda: None
+torch.set_num_threads(2)
+rnn, x = rnn_layer.RNN(1, 512).requires_grad_(False), torch.randn(4000, 8, 1)
+expected, _ = rnn(x)
+for name in "start", "join":
+    original = getattr(threading.Thread, name)
+
+    def interrupted(thread):
+        if threading.current_thread() is not threading.main_thread():
+            return original(thread)
+        if name == "start":
+            original(thread)
+        raise KeyboardInterrupt
+
+    setattr(threading.Thread, name, interrupted)
+    try:
+        rnn(x)
+    except KeyboardInterrupt:
+        print("interrupted")
+    setattr(threading.Thread, name, original)
+    assert torch.equal(rnn(x)[0], expected)
+"""
+
+
+def test_an_interrupt_on_plain_threads():
+    assert python("-c", INTERRUPTED).split() == ["interrupted"] * 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_worker_forked_while_another_thread_compiles(monkeypatch):
+    begun, emit = threading.Event(), native._object_code
+
+    def slowly(module):
+        begun.set()
+        time.sleep(0.5)
+        return emit(module)
+
+    monkeypatch.setattr(native, "_object_code", slowly)
+    monkeypatch.setattr(native, "_folder", lambda: None)
+    x = torch.rand(3, 2, 2)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(scan, lambda h, x: (h.atan() * x.sinh(), None), x[0], x)
+        assert begun.wait(60)
+        loader = torch.utils.data.DataLoader(
+            [x],
+            num_workers=1,
+            collate_fn=lambda batch: scan(lambda h, x: (h, x.asin() * x.cosh()), x[0], *batch)[1],
+            multiprocessing_context="fork",
+            timeout=30,
+        )
+        assert_close(next(iter(loader)), x.asin() * x.cosh())

@@ -5,6 +5,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from rnn_layer import ElmanNetwork, SoftmaxHead, use_backend
+from rnn_layer.equations import bptt
 from tests import oracle
 
 
@@ -138,3 +139,18 @@ def test_autocast(backend, dtype, segment):
 def test_errors_name_the_cause(message, misuse):
     with pytest.raises((ValueError, TypeError, RuntimeError), match=message):
         misuse(ElmanNetwork(5, 6, 3), torch.zeros(4, 2).long())
+
+
+@pytest.mark.parametrize("every_step", [False, True])
+def test_logits_follow_the_segments(every_step, backend, float64, monkeypatch):
+    net, x, results, spans = ElmanNetwork(3, 6, 4, noise_std=0.3), torch.randn(11, 4, 3), [], []
+    options = {"lengths": [11, 0, 5, 8], "resets": torch.rand(11, 4) < 0.2}
+    forward = bptt.forward
+    for net.segment in None, 4:
+        torch.manual_seed(1)
+        results.append(net(x, **options) if every_step else (net.classify(x, **options),))
+        monkeypatch.setattr(
+            bptt, "forward", lambda k, layer: spans.append(len(layer.x)) or forward(k, layer)
+        )
+    assert spans == [4, 4, 3]
+    oracle.assert_same_values_and_gradients(*results, list(net.parameters()))

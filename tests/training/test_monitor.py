@@ -8,7 +8,8 @@ from tensorboard.plugin_util import markdown_to_safe_html
 from torch.testing import assert_close
 from torch.utils.tensorboard import SummaryWriter
 
-from rnn_layer import RNN, analysis, trace
+from rnn_layer import RNN, ElmanNetwork, analysis, scan, trace, use_backend
+from rnn_layer.tracing import watch
 from rnn_layer.training import BPTTMonitor, measurements
 from rnn_layer.training.monitor import log_histogram
 from rnn_layer.training.reports import literally
@@ -148,3 +149,79 @@ def test_samples_stay_text():
     assert html == (
         "<pre><code># no\n\n```\n&lt;b&gt;no&lt;/b&gt; *no* [no](no)\n```\n![no](no)\n</code></pre>"
     )
+
+
+class Own(torch.nn.Module):
+    """A user's module, whose state shrinks by 0.9 at each step."""
+
+    def __init__(self):
+        super().__init__()
+        self.rate = torch.nn.Parameter(torch.tensor(0.9))
+
+    def forward(self, x, lengths):
+        def fading(h, u):
+            return (self.rate * h[0] + u, self.rate * h[1]), None
+
+        return None, torch.cat(scan(fading, (x[0], x[0]), x, lengths=lengths)[0], 1)
+
+
+@pytest.mark.parametrize("name", ["numba", "reference"])
+def test_a_users_scan(name):
+    with use_backend(name):
+        fit(Own())
+    assert scalars("bptt/scan/fading/memory_horizon") == [math.ceil(math.log(0.01, 0.9))] * 3
+    norms = [
+        2 * (0.9 ** (59 - t) + (0.9 ** (49 - t) if t < 50 else 0)) / (1 + (t < 50))
+        for t in range(60)
+    ]
+    assert scalars("bptt/scan/fading/state_gradient_norm") == pytest.approx([sum(norms) / 60] * 3)
+    assert {"bptt/scan/fading/gradient_along_time", "bptt/scan/fading/reach"} < set(
+        events().Tags()["images"]
+    )
+
+
+def test_a_users_activation():
+    rnn = fading()
+    rnn.nonlinearity = torch.nn.Hardtanh(-1e-3, 1e-3)
+    fit(rnn)
+    assert scalars("bptt/rnn/l0/memory_horizon") == [1] * 3
+    assert min(scalars("bptt/rnn/l0/saturated_share")) > 0.98
+
+
+def test_with_segments_it_keeps_no_more_than_one():
+    net, ids = ElmanNetwork(4, 5, 4, segment=10), torch.randint(4, (40, 8))
+    lengths = [3, 40, 1, 39, 2, 2, 2, 2]
+    with trace(net) as whole:
+        net(ids, ids, lengths=lengths)[0].backward()
+    with watch(net, True) as sampled:
+        net(ids, ids, lengths=lengths)[0].backward()
+    assert_close(sampled.state_grads, whole.state_grads[:, :, [1, 3]])
+    assert len(measurements.reach(sampled.call.records[0][0])) == 40
+
+
+def test_float64_is_needed_only_on_the_cpu(monkeypatch):
+    """Apple's GPUs have none. Here tensors count as off the CPU until `cpu()` has been called."""
+
+    class OnDevice(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            if function is torch.Tensor.cpu:
+                return args[0].as_subclass(torch.Tensor)
+            result = super().__torch_function__(function, types, args, kwargs)
+            assert not isinstance(result, cls) or result.dtype != torch.float64, function
+            return result
+
+    rnn = fading()
+    with trace(rnn) as seen:
+        rnn(torch.randn(9, 3, 2))[1].sum().backward()
+    record = seen.call.records[0][0]
+    expected = measurements.gradient_norms(record), measurements.reach(record)
+    record.states = record.states.as_subclass(OnDevice)
+    record._backward[0] = record._backward[0].as_subclass(OnDevice)
+    monkeypatch.setattr(record, "carried_back", lambda start: record._backward[0] / 2)
+    assert_close((measurements.gradient_norms(record), measurements.reach(record)), expected)
+    assert (
+        analysis.spectral_radius(rnn.weight_hh_l0.detach().as_subclass(OnDevice), exact=False) > 0
+    )
+    with SummaryWriter(runs.folder()) as writer:
+        assert log_histogram([writer], "states", record.states, 0) == 0
