@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from experiments import timing
 from rnn_layer.training import BPTTMonitor, SequenceModel, Text, cli, generate
+from rnn_layer.training.commands import options
 
 TOKENS_PER_STEP = 32 * 64
 
@@ -67,13 +68,14 @@ class Stopwatch(pl.Callback):
 
 
 def fit_ours(path: str | None, steps: int, folder: str) -> float:
-    options = {
+    given = {
         "data.path": path or "null",
         "trainer.max_steps": steps,
         "trainer.default_root_dir": folder,
+        "trainer.enable_progress_bar": "false",
     }
-    options["trainer.callbacks"] = f"{__name__}.Stopwatch"
-    sys.argv = ["rnn-layer", "fit", *(f"--{name}={value}" for name, value in options.items())]
+    given["trainer.callbacks"] = f"{__name__}.Stopwatch"
+    sys.argv = ["rnn-layer", "fit", *(f"--{name}={value}" for name, value in given.items())]
     cli.main()
     return Stopwatch.seconds
 
@@ -84,11 +86,12 @@ def fit_stock(path: str | None, steps: int, folder: str) -> float:
         accelerator="cpu",
         max_steps=steps,
         gradient_clip_val=0.5,
-        val_check_interval=cli.VALIDATION_STEPS,
+        val_check_interval=options.VALIDATION_STEPS,
         check_val_every_n_epoch=None,
         default_root_dir=folder,
         enable_model_summary=False,
-        callbacks=[Stopwatch(), pl.callbacks.TQDMProgressBar(refresh_rate=25)],
+        enable_progress_bar=False,
+        callbacks=[Stopwatch()],
     ).fit(StockModel(data.task.input_size), data)
     return Stopwatch.seconds
 
@@ -119,7 +122,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--demo_steps", type=int, default=4000)
     arguments = parser.parse_args()
-    path, steps = arguments.path, cli.DEFAULT_STEPS
+    path, steps = arguments.path, options.DEFAULT_STEPS
     with tempfile.TemporaryDirectory() as folder:
         rounds = [
             [fit(path, steps, folder) for fit in (fit_ours, fit_stock)]

@@ -1,32 +1,6 @@
 """Training with Lightning: one module, the data sources, callbacks and the command line."""
 
-from rnn_layer.training.checkpoints import Checkpoints
-from rnn_layer.training.data.arrays import Arrays
-from rnn_layer.training.data.conllu import Conllu
-from rnn_layer.training.data.generated import (
-    CopyMemory,
-    DelayedDecision,
-    Reber,
-    SequentialXor,
-    TemporalOrder,
-)
-from rnn_layer.training.data.text import Text
-from rnn_layer.training.model import DivergedError, SequenceModel
-from rnn_layer.training.monitor import BPTTMonitor
-from rnn_layer.training.sampling import generate
+import lazy_loader
 
-__all__ = [
-    "Arrays",
-    "BPTTMonitor",
-    "Checkpoints",
-    "Conllu",
-    "CopyMemory",
-    "DelayedDecision",
-    "DivergedError",
-    "Reber",
-    "SequenceModel",
-    "SequentialXor",
-    "TemporalOrder",
-    "Text",
-    "generate",
-]
+# The names are in __init__.pyi. They load on first use, so that `rnn-layer --help` is quick.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

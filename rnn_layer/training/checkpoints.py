@@ -1,43 +1,20 @@
-"""Saving checkpoints so that a kill never costs the last one, and reading them safely."""
+"""Keeping the last and the best checkpoint, so that a kill never costs either."""
 
+import contextlib
 import math
 import os
-from pathlib import Path
 from typing import Any
 
-import torch
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
 from pytorch_lightning import Trainer
-from pytorch_lightning.callbacks import Checkpoint
+from pytorch_lightning.callbacks import Checkpoint, StochasticWeightAveraging
 
 from rnn_layer import checks
-
-FORMAT_VERSION = 1
-
-
-def our_part(checkpoint: Any, name: object = "the file") -> dict[str, Any]:
-    """What `SequenceModel` adds to Lightning's checkpoint."""
-    if not isinstance(checkpoint, dict) or "rnn_layer" not in checkpoint:
-        raise ValueError(f"{name} is not a checkpoint of rnn-layer")
-    ours = checkpoint["rnn_layer"]
-    if ours["format"] > FORMAT_VERSION:
-        raise ValueError(
-            f"{name} has format {ours['format']}, but this release reads up to "
-            f"{FORMAT_VERSION}: upgrade rnn-layer"
-        )
-    return ours
-
-
-def read(path: str | Path) -> dict[str, Any]:
-    """Load a checkpoint without running any code from it."""
-    with Path(path).expanduser().open("rb") as file:
-        try:
-            checkpoint = torch.load(file, map_location="cpu", weights_only=True)
-        except Exception as error:  # torch.load has no error type of its own
-            raise ValueError(
-                f"{path} is damaged, or is not a checkpoint ({type(error).__name__})"
-            ) from None
-    our_part(checkpoint, path)
-    return checkpoint
+from rnn_layer.training import checkpoint_format
+from rnn_layer.training.data.source import Source
+from rnn_layer.training.divergence import is_in_a_spike, is_validating_a_fit
+from rnn_layer.training.files import absolute, replacing
 
 
 class Checkpoints(Checkpoint):
@@ -51,73 +28,85 @@ class Checkpoints(Checkpoint):
         checks.require_positive_int("every_n_steps", every_n_steps)
         self.every_n_steps = every_n_steps
         self.last_model_path = self.best_model_path = ""
-        self._best_loss, self._step, self._just_stepped = float("inf"), 0, False
-        self._saved_step: int | None = None
+        self.best: dict[str, float] = {}  # the step and the validation figures of best.ckpt
+        self.just_stepped = False  # or gradients are accumulating, which a checkpoint would lose
+        self._validation: str | None = None  # what `best` was measured on
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        self._step = trainer.global_step
-        self._folder = Path(trainer.log_dir or trainer.default_root_dir) / "checkpoints"
-        # Only a logger numbers its runs. Without one, do not write over another run's files.
-        resumed_here = (
-            trainer.ckpt_path and Path(trainer.ckpt_path).resolve().parent == self._folder.resolve()
-        )
-        plain, number = self._folder, 0
-        while (
-            not (resumed_here or self.last_model_path.startswith(f"{self._folder}{os.sep}"))
-            and self._folder.exists()
-        ):
-            number += 1
-            self._folder = plain.with_name(f"checkpoints_{number}")
-        self._folder = trainer.strategy.broadcast(self._folder)
+        self._step, self.just_stepped = trainer.global_step, False
+        self.saved_step: int | None = None
+        if not trainer.global_step:
+            self.last_model_path = self.best_model_path = ""
+        self._folder = trainer.strategy.broadcast(self._own_folder(trainer))
+        self.best_model_path = trainer.strategy.broadcast(self._inherited_best(trainer, module))
+        self.best = self.best if self.best_model_path else {}
 
-    def on_train_batch_end(
-        self, trainer: Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int
-    ) -> None:
-        # Gradients that are still accumulating would be lost to a checkpoint.
-        self._just_stepped, self._step = trainer.global_step != self._step, trainer.global_step
-        if self._just_stepped and self._step % self.every_n_steps == 0:
-            self._save_last(trainer, module)
+    def _own_folder(self, trainer: Trainer) -> str:
+        """Only a logger numbers its runs. Without one, do not write over another run's files."""
+        plain = os.path.join(trainer.log_dir or trainer.default_root_dir, "checkpoints")
+        earlier = filter(None, (trainer.ckpt_path, self.last_model_path))
+        own = {os.path.dirname(absolute(path)) for path in earlier}
+        folder, number, filesystem = plain, 0, fsspec.url_to_fs(plain)[0]
+        while filesystem.exists(folder) and absolute(folder) not in own:
+            number += 1
+            folder = f"{plain}_{number}"
+        return folder
+
+    def _inherited_best(self, trainer: Any, module: Any) -> str:
+        """The earlier best.ckpt, if it is still that file and was scored on today's data."""
+        source, earlier = trainer.datamodule, self._validation
+        known = isinstance(source, Source) and trainer.enable_validation
+        self._validation = (
+            f"{source.fingerprint('val')} {trainer.limit_val_batches}" if known else ""
+        )
+        same = earlier in (self._validation, module.settings.get("data"))  # the latter: format 1
+        if not (same and self.best_model_path):
+            return ""
+        beside = os.path.join(os.path.dirname(trainer.ckpt_path or ""), "best.ckpt")  # if it moved
+        for path in beside, self.best_model_path:
+            with contextlib.suppress(OSError, ValueError, KeyError):
+                if checkpoint_format.read(path)["callbacks"][self.state_key]["best"] == self.best:
+                    return path
+        return ""
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        self.just_stepped, self._step = trainer.global_step != self._step, trainer.global_step
+        if self._step % self.every_n_steps == 0:
+            self.save_last(trainer)
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
-        if trainer.sanity_checking or trainer.state.fn != "fit":
+        if not is_validating_a_fit(trainer):
             return
-        loss = float(trainer.callback_metrics["val/loss"])
-        if not math.isfinite(loss):
-            raise module.diverged(f"the validation loss is {loss}")
-        if loss < self._best_loss:
-            self._best_loss, self.best_model_path = loss, str(self._folder / "best.ckpt")
-            self._save(trainer, module, "best.ckpt")
-        if self._just_stepped:
-            self._save_last(trainer, module)
+        if module.evaluation.figures["loss"] < self.best.get("loss", math.inf):
+            self.best = {"step": trainer.global_step, **module.evaluation.figures}
+            self.best_model_path = os.path.join(self._folder, "best.ckpt")
+            self._save(trainer, self.best_model_path)
+        self.save_last(trainer, again=True)
 
-    def on_train_end(self, trainer: Trainer, module: Any) -> None:
-        if self._just_stepped and self._saved_step != trainer.global_step:
-            self._save_last(trainer, module)
+    def on_train_end(self, trainer: Any, module: Any) -> None:
+        # That callback puts its average in place only now.
+        averaged = any(isinstance(each, StochasticWeightAveraging) for each in trainer.callbacks)
+        self.save_last(trainer, again=averaged)
 
-    def _save_last(self, trainer: Trainer, module: Any) -> None:
-        if module.wild_steps:
-            return
-        self.last_model_path = self._save(trainer, module, "last.ckpt")
-        self._saved_step = trainer.global_step
+    def save_last(self, trainer: Trainer, again: bool = False) -> None:
+        """Save last.ckpt if this is a place to resume from, and unless `again` only once a step."""
+        is_new = again or self.saved_step != trainer.global_step
+        if self.just_stepped and is_new and not is_in_a_spike(trainer):
+            path = os.path.join(self._folder, "last.ckpt")
+            self._save(trainer, path)
+            self.last_model_path, self.saved_step = path, trainer.global_step
 
-    def _save(self, trainer: Trainer, module: Any, name: str) -> str:
-        if not all(parameter.isfinite().all() for parameter in module.parameters()):
-            raise module.diverged("the weights are not finite")
+    def _save(self, trainer: Trainer, path: str) -> None:
         # Lightning writes by way of the temporary folder, and a move between disks is not atomic.
-        path, partial = self._folder / name, self._folder / f"{name}.partial"
-        trainer.save_checkpoint(partial, weights_only=False)
-        if trainer.is_global_zero:
-            with partial.open("rb+") as file:
-                os.fsync(file.fileno())
-            partial.replace(path)
-        return str(path)
+        filesystem, inner = fsspec.url_to_fs(path)
+        writes_here = trainer.is_global_zero and isinstance(filesystem, LocalFileSystem)
+        with replacing(inner) if writes_here else contextlib.nullcontext(path) as target:
+            trainer.save_checkpoint(target, weights_only=False)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best_loss": self._best_loss, "best_model_path": self.best_model_path}
+        path = self.best_model_path and absolute(self.best_model_path)
+        return {"best": self.best, "best_model_path": path, "validation": self._validation}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if Path(state_dict["best_model_path"]).is_file():
-            self._best_loss, self.best_model_path = (
-                state_dict["best_loss"],
-                state_dict["best_model_path"],
-            )
+        self.best, self.best_model_path = state_dict["best"], state_dict["best_model_path"]
+        self._validation = state_dict["validation"]

@@ -7,31 +7,25 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from rnn_layer.training.data.conllu import UNKNOWN
+from rnn_layer.training.files import replacing
 from rnn_layer.training.model import SequenceModel
+from rnn_layer.training.scaler import Scaler
 from rnn_layer.training.task import Task
 
 
-class _Streaming(nn.Module):
-    def __init__(self, model: SequenceModel) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        return self.model(x, None, state)
-
-
-class _Labelling(nn.Module):
-    """Takes features as they are in the user's files, and scales them itself."""
+class _Graph(nn.Module):
+    """The model with the inputs and outputs of its ONNX file: it streams, or it takes lengths."""
 
     def __init__(self, model: SequenceModel, task: Task) -> None:
         super().__init__()
-        self.model = model
-        self.mean = nn.Buffer(torch.tensor(task.coding.get("mean", 0.0)))
-        self.std = nn.Buffer(torch.tensor(task.coding.get("std", 1.0)))
+        self.model, self.task = model, task
 
-    def forward(self, x: Tensor, lengths: Tensor) -> Tensor:
-        return self.model((x - self.mean) / self.std if x.is_floating_point() else x, lengths)[0]
+    def forward(self, x: Tensor, second: Tensor) -> tuple[Tensor, ...]:
+        if isinstance(self.task.inputs, Scaler):  # in x's dtype, since many runtimes lack float64
+            x = self.task.inputs.scale(x, x.dtype).float()
+        if self.task.objective.predicts_input:
+            return self.model.run(x, None, second)
+        return self.model.run(x, second)[:1]
 
 
 def export_onnx(model: SequenceModel, path: str | Path) -> None:
@@ -42,40 +36,30 @@ def export_onnx(model: SequenceModel, path: str | Path) -> None:
         raise ValueError("ONNX's RNN operator cannot express leak")
     task, free = model.task, torch.export.Dim.DYNAMIC
     assert task is not None
-    model = model.float().eval()
-    trailing = {"floats": (task.input_size,), "ids": (), "sums of ids": (len(UNKNOWN),)}[
-        task.inputs
-    ]
-    x = torch.zeros(
-        5, 3, *trailing, dtype=torch.float32 if task.inputs == "floats" else torch.int64
-    )
-    wrapper: nn.Module
-    if task.target == "next token":
-        wrapper, second = _Streaming(model), torch.zeros_like(model(x)[1])
+    model, encoder = model.float().eval(), task.inputs
+    if isinstance(encoder, Scaler):
+        dtype = torch.float64 if encoder.needs_float64 else torch.float32
+        x = torch.zeros(5, 3, len(encoder), dtype=dtype)
+    else:
+        x = torch.zeros(5, 3, *encoder.step_shape, dtype=torch.int64)
+    if task.objective.predicts_input:
+        second = torch.zeros_like(model(x)[1])
         inputs, outputs, row_axis = ["x", "state"], ["logits", "next_state"], second.dim() - 2
     else:
-        wrapper, second = _Labelling(model, task), torch.tensor([5, 2, 4])
+        second = torch.tensor([5, 2, 4])
         inputs, outputs, row_axis = ["x", "lengths"], ["logits"], 0
-    shapes = {0: free, 1: free}, {row_axis: free}
     program = torch.onnx.export(
-        wrapper.eval(),
+        _Graph(model, task).eval(),
         (x, second),
         input_names=inputs,
         output_names=outputs,
-        dynamic_shapes=shapes,
+        dynamic_shapes=({0: free, 1: free}, {row_axis: free}),
         verbose=False,
     )
     assert program is not None
-    vocabulary = task.labels if task.source == "Text" else task.coding.get("vocabulary")
-    metadata = {
-        "vocabulary": vocabulary,
-        "labels": task.labels,
-        "target": task.target,
-        "unit": task.coding.get("unit"),
-    }
-    program.model.metadata_props.update(
-        {key: json.dumps(value) for key, value in metadata.items() if value}
-    )
+    metadata = encoder.metadata() | task.objective.metadata()
+    program.model.metadata_props.update({key: json.dumps(value) for key, value in metadata.items()})
     for node in program.model.graph.all_nodes():  # these name folders on the author's machine
         node.metadata_props.clear()
-    program.save(path)
+    with replacing(path) as partial:
+        program.save(partial)

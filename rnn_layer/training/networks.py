@@ -1,4 +1,4 @@
-"""The network for tasks that `ElmanNetwork` cannot serve, and recurrent initialisations."""
+"""Choosing, building and initialising the network for a task."""
 
 from typing import Any
 
@@ -6,12 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rnn_layer import RNN, SoftmaxHead, analysis
+from rnn_layer import RNN, ElmanNetwork, analysis
+from rnn_layer.training.limits import require_memory
+from rnn_layer.training.scaler import Scaler
 from rnn_layer.training.task import Task
+from rnn_layer.training.vocabulary import WordParts
 
 
 class StackedNetwork(nn.Module):
-    """Embedding, `RNN` and `SoftmaxHead`, called as a time-major `ElmanNetwork` is."""
+    """Embedding, `RNN` and the objective's head, called as a time-major `ElmanNetwork` is."""
 
     def __init__(
         self,
@@ -23,17 +26,14 @@ class StackedNetwork(nn.Module):
         **options: Any,
     ) -> None:
         super().__init__()
-        self.dropout = dropout
-        self.embedding = (
-            None if task.inputs == "floats" else nn.Embedding(task.input_size, embedding_size)
-        )
+        self.dropout, self.per_step = dropout, task.objective.per_step
+        has_ids = not isinstance(task.inputs, Scaler)
+        self.embedding = nn.Embedding(task.input_size, embedding_size) if has_ids else None
         inputs = task.input_size if self.embedding is None else embedding_size
         self.rnn = RNN(
             inputs, hidden_size, dropout=dropout if options["num_layers"] > 1 else 0.0, **options
         )
-        self.head = SoftmaxHead(
-            hidden_size * (1 + self.rnn.bidirectional), len(task.labels), reduction="sum"
-        )
+        self.head = task.objective.head(hidden_size * (1 + self.rnn.bidirectional))
         if self.embedding is not None:
             nn.init.uniform_(self.embedding.weight, -0.1, 0.1)
             if tie_weights:
@@ -63,11 +63,61 @@ class StackedNetwork(nn.Module):
         hx: Tensor | None = None,
         lengths: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        features, h_n = self._features(x, hx, lengths, targets is None or targets.dim() == 2)
+        features, h_n = self._features(x, hx, lengths, targets is None or self.per_step)
         return self.head(features, targets), h_n
 
     def classify(self, x: Tensor, *, lengths: Tensor | None = None) -> Tensor:
         return self.head(self._features(x, None, lengths, False)[0])
+
+
+def build(task: Task, options: Any) -> ElmanNetwork | StackedNetwork:
+    """The network that `SequenceModel`'s options ask for."""
+    hidden_size, objective = options.hidden_size, task.objective
+    embedding_size, has_features = (
+        options.embedding_size or hidden_size,
+        isinstance(task.inputs, Scaler),
+    )
+    if options.bidirectional and objective.predicts_input:
+        raise ValueError("a bidirectional model would see its targets in next-token prediction")
+    if options.tie_weights and not (objective.predicts_input and embedding_size == hidden_size):
+        raise ValueError(
+            "tie_weights needs next-token prediction, and embedding_size equal to hidden_size"
+        )
+    if options.embedding_size and has_features:
+        raise ValueError("embedding_size needs ids, but the data has features")
+    least = (options.num_layers * hidden_size + len(objective)) * hidden_size
+    require_memory(4 * (least + task.input_size * embedding_size), "the network's weights")
+
+    leak = options.leak
+    dynamics = {
+        "nonlinearity": options.nonlinearity,
+        "leak": nn.Parameter(torch.full((hidden_size,), leak)) if options.learn_leak else leak,
+        "noise_std": options.noise_std,
+    }
+    extras = options.bidirectional, options.embedding_size, options.dropout, options.tie_weights
+    network: ElmanNetwork | StackedNetwork
+    if options.num_layers == 1 and not any(extras) and not isinstance(task.inputs, WordParts):
+        network = objective.fused_network(
+            task.input_size, hidden_size, segment=options.segment, **dynamics
+        )
+    elif options.segment is not None:
+        raise ValueError(
+            "segment needs a plain ElmanNetwork: one layer, with no embedding or dropout"
+        )
+    else:
+        network = StackedNetwork(
+            task,
+            hidden_size,
+            embedding_size,
+            options.dropout,
+            options.tie_weights,
+            num_layers=options.num_layers,
+            bidirectional=options.bidirectional,
+            **dynamics,
+        )
+    for weight in recurrent_weights(network).values():
+        initialise(weight, options.recurrent_init, options.spectral_radius)
+    return network
 
 
 def recurrent_weights(network: nn.Module) -> dict[str, Tensor]:

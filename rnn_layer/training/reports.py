@@ -15,13 +15,19 @@ def literally(text: str) -> str:
     return textwrap.indent(text, "    ", lambda _: True)
 
 
+def _sample(module: Any) -> str:
+    length = 300 if module.text_vocabulary.unit == "characters" else 60
+    try:
+        return generate(module, length=length, temperature=0.8, seed=0)
+    except FloatingPointError as error:  # training may yet come back from this
+        return f"No sample: {error}."
+
+
 class Reports(Callback):
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
         for writer in () if trainer.sanity_checking else tensorboard_writers(trainer):
-            if module.task.source == "Text":
-                length = 300 if module.task.coding["unit"] == "characters" else 60
-                sample = generate(module, length=length, temperature=0.8, seed=0)
-                writer.add_text("sample", literally(sample), trainer.global_step)
-            if module.confusion is not None:
-                image = figures.confusion(module.confusion.numpy(), module.task.labels)
+            if module.text_vocabulary is not None:
+                writer.add_text("sample", literally(_sample(module)), trainer.global_step)
+            if (counts := module.evaluation.confusion) is not None:
+                image = figures.confusion(counts.numpy(), module.task.labels)
                 writer.add_image("val/confusion", image, trainer.global_step, dataformats="HWC")

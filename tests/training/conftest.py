@@ -24,8 +24,7 @@ def command(monkeypatch, capsys):
         words = [
             word for each in arguments for word in (each.split() if isinstance(each, str) else each)
         ]
-        quiet = [] if words[0] in ("sample", "export") else ["--trainer.enable_progress_bar=false"]
-        monkeypatch.setattr(sys, "argv", ["rnn-layer", *map(str, words), *quiet])
+        monkeypatch.setattr(sys, "argv", ["rnn-layer", *map(str, words)])
         capsys.readouterr()
         cli.main()
         return capsys.readouterr().out

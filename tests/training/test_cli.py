@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +11,9 @@ from torch.testing import assert_close
 
 from rnn_layer import analysis
 from rnn_layer.training import Arrays, Conllu, SequenceModel, Text, generate
-from rnn_layer.training.data import text
 from rnn_layer.training.networks import recurrent_weights
+from rnn_layer.training.objectives import Labels
+from rnn_layer.training.vocabulary import Vocabulary
 from tests.training.runs import SMALL_TEXT, TAGGED, checkpoint, events, scalars, trainer, weights
 
 DEEP = (
@@ -98,7 +100,7 @@ def test_tagging_from_fit_to_export(command):
         "fit --data Conllu --data.path a.conllu --model.hidden_size 16 --model.bidirectional "
         "true --trainer.max_steps 80"
     )
-    command(f"predict --ckpt_path {checkpoint()} --data.batch_size 4")
+    command(f"predict --ckpt_path {checkpoint()} --data.path a.conllu --data.batch_size 4")
     assert (
         Path("predictions.tsv").read_text()
         == "DET\tNOUN\tVERB\nDET\tADJ\tNOUN\tVERB\tPUNCT\nVERB\n" * 10
@@ -183,7 +185,7 @@ def test_refusals_with_a_checkpoint(command):
 def test_validation_loss_is_a_mean_over_tokens():
     np.savez("a.npz", x=np.zeros((2, 9), int), y=np.array([[0] * 9, [1] * 9]), lengths=[1, 9])
     data, model = Arrays("a.npz", "a.npz", batch_size=1), SequenceModel(4)
-    model.build(data.task._replace(labels=[0, 1, 2]))
+    model.build(replace(data.task, objective=Labels(Vocabulary([0, 1, 2]), "each step")))
     torch.nn.init.zeros_(model.network.weight_out)
     model.network.bias_out.data = torch.tensor(
         [-1, -3, np.log(1 - np.exp(-1) - np.exp(-3))]
@@ -212,9 +214,8 @@ def test_samples_follow_the_tempered_softmax(top_k):
     expected = logits.masked_fill(
         logits < logits.topk(top_k or len(logits)).values[-1], -torch.inf
     ).softmax(0)
-    ids = text.encode(
-        generate(model, length=20_000, temperature=0.7, top_k=top_k, seed=0), model.task
-    ).long()
+    sample = generate(model, length=20_000, temperature=0.7, top_k=top_k, seed=0)
+    ids = torch.from_numpy(model.task.inputs.encode(sample)).long()
     assert_close(
         F.one_hot(ids, len(logits) + 1).float().mean(0), F.pad(expected, (1, 0)), rtol=0, atol=0.012
     )

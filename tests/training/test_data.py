@@ -16,9 +16,9 @@ from rnn_layer.training import (
     SequentialXor,
     TemporalOrder,
     Text,
+    vocabulary,
 )
-from rnn_layer.training.data import text
-from rnn_layer.training.task import IGNORED
+from rnn_layer.training.objectives import IGNORED
 from tests.training.runs import TAGGED
 
 SAVED_AS = {
@@ -76,12 +76,12 @@ def test_text_holds_out_its_last_tenth_and_learns_nothing_from_it():
 
 
 def test_words_with_a_capped_vocabulary(monkeypatch):
-    monkeypatch.setattr(text, "PIECE", 5)
+    monkeypatch.setattr(vocabulary, "PIECE", 5)
     Path("text.txt").write_text("common  words common\trare <unk> words common\n" * 10)
     source = Text("text.txt", "text.txt", unit="words", vocabulary_size=4, window=2, batch_size=1)
     line = ["common", "words", "common", "<unk>", "<unk>", "words", "common", "\n"]
     assert spelled(source.val_dataloader(), source.task) == line * 10
-    assert text.continuation("so", [1, 3, 2, 1], source.task) == "so common\nwords common"
+    assert source.task.inputs.continuation("so", [1, 3, 2, 1]) == "so common\nwords common"
 
 
 def test_conllu_skips_ranges_and_empty_nodes_and_tolerates_loose_blank_lines():
@@ -118,18 +118,18 @@ def test_sorted_arrays_hold_out_each_label_and_scale_by_the_rest():
     (train,), (val,) = source.train_dataloader(), source.val_dataloader()
     assert source.task.labels == ["ant", "bee", "cow", "dodo"]
     assert val.targets.bincount(minlength=4).tolist() == [10, 6, 4, 0]
-    real = train.x[torch.arange(5)[:, None] < train.lengths]
+    real = source.task.inputs.scale(train.x).float()[torch.arange(5)[:, None] < train.lengths]
     torch.testing.assert_close(
         torch.stack([real.mean(0), real.std(0, correction=0)]), torch.tensor([[0.0, 0], [1, 0]])
     )
 
 
 def test_ids_and_labels_may_be_any_integers():
-    ids = np.tile([[10**12, -100, 5]], (20, 1))
+    ids = np.tile([[10**12, -99, 5]], (20, 1))
     np.savez("a.npz", x=ids, y=ids)
     source = Arrays("a.npz")
     batch = next(iter(source.val_dataloader()))
-    assert (source.task.input_size, source.task.labels) == (4, [-100, 5, 10**12])
+    assert (source.task.input_size, source.task.labels) == (4, [-99, 5, 10**12])
     assert (batch.x[:, 0].tolist(), batch.targets[:, 0].tolist()) == ([3, 1, 2], [2, 0, 1])
 
 
@@ -167,7 +167,7 @@ X, Y = np.zeros((20, 3, 2)), np.arange(20) % 2
         ({"x": X[..., 0], "y": Y}, r"x must be numbers \(N, T, I\)"),
         ({"features": X}, "no array called x"),
         ({"x": X}, "has no labels"),
-        ({"x": X, "y": Y + 1}, "the label 2, which the training data does not"),
+        ({"x": X, "y": Y + 2}, "only the labels 2, 3, but the training data has 0, 1"),
         ({"x": X[..., :1], "y": Y}, "x has 1 features, but the training data has 2"),
     ],
 )

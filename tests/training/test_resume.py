@@ -135,6 +135,6 @@ def test_runs_without_a_logger_do_not_overwrite_each_other(command):
 
 def test_format_1_opens():
     model = SequenceModel.load_from_checkpoint(
-        Path(__file__).with_name("format_1.ckpt"), weights_only=True
+        Path(__file__).parent / "format_1/abc.ckpt", weights_only=True
     )
     assert generate(model, "ab", 7, temperature=0) == "abcabcabc"

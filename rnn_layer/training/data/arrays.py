@@ -1,33 +1,53 @@
 """Sequences in a NumPy archive: time series, sensor data, trials."""
 
+import math
 import zipfile
 import zlib
 from pathlib import Path
 
 import numpy as np
+from numpy.lib import format as npy
 
-from rnn_layer.training.data.examples import Examples, ExampleSource, distinct, look_up
-from rnn_layer.training.task import Task
+from rnn_layer.training.data.examples import Examples, ExampleSource
+from rnn_layer.training.data.source import Split
+from rnn_layer.training.limits import memory, too_large
+from rnn_layer.training.scaler import Scaler
+from rnn_layer.training.task import Encoder, Task
+from rnn_layer.training.vocabulary import Vocabulary
+
+
+def _array(archive: zipfile.ZipFile, member: str, name: str) -> np.ndarray:
+    try:
+        with archive.open(member) as file:
+            is_first_version = npy.read_magic(file) == (1, 0)
+            read_header = (
+                npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+            )
+            shape, _, dtype = read_header(file)
+            size = math.prod(shape) * dtype.itemsize
+            if size <= memory():  # NumPy allocates whatever the header claims
+                file.seek(0)
+                return npy.read_array(file, allow_pickle=False)
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise ValueError(f"{name} must be a plain array of numbers or strings ({error})") from None
+    raise too_large(size, f"{name}, of shape {shape},")
 
 
 def _load(path: Path) -> dict[str, np.ndarray]:
-    if not zipfile.is_zipfile(path):
-        raise ValueError("it is not an .npz archive")
+    try:
+        archive = zipfile.ZipFile(path)
+    except zipfile.BadZipFile:
+        raise ValueError("it is not an .npz archive") from None
     arrays = {}
-    with np.load(path, allow_pickle=False) as archive:
-        for stored in archive.files:
-            name = stored.lower()
-            if name in arrays:
+    with archive:
+        stored = {member: member.removesuffix(".npy") for member in archive.namelist()}
+        for member, spelling in stored.items():
+            if (name := spelling.lower()) in arrays:
                 raise ValueError(f"it has two arrays called {name}, in different letter case")
             if name in ("x", "y", "lengths"):
-                try:
-                    arrays[name] = archive[stored]
-                except (ValueError, zipfile.BadZipFile, zlib.error) as error:
-                    raise ValueError(
-                        f"{stored} must be a plain array of numbers or strings ({error})"
-                    ) from None
-        if "x" not in arrays:
-            raise ValueError(f"it has no array called x, only {archive.files}")
+                arrays[name] = _array(archive, member, spelling)
+    if "x" not in arrays:
+        raise ValueError(f"it has no array called x, only {list(stored.values())}")
     return arrays
 
 
@@ -67,8 +87,12 @@ def _examples(
             f"x{places[0].tolist()} is {x[tuple(places[0])]}, but features must be finite, not "
             "NaN or inf"
         )
+    kept = x[real]
+    if not are_ids:
+        is_narrow = np.can_cast(x.dtype, np.float32)
+        kept = kept.astype(np.float32 if is_narrow else np.float64, copy=False)
     if y is None:
-        return Examples(x[real], lengths, None, False)
+        return Examples(kept, lengths, None, False)
     y = y[:, 0] if y.shape == (count, 1) else y
     if y.shape not in ((count,), (count, steps)):
         raise ValueError(
@@ -76,12 +100,8 @@ def _examples(
         )
     labels = y[real] if y.ndim == 2 else y
     labels = np.char.decode(labels) if labels.dtype.kind == "S" else labels
-    return Examples(
-        x[real],
-        lengths,
-        labels if labels.dtype.kind == "U" else _whole_numbers("y", labels),
-        y.ndim == 2,
-    )
+    labels = labels if labels.dtype.kind == "U" else _whole_numbers("y", labels)
+    return Examples(kept, lengths, labels, y.ndim == 2)
 
 
 class Arrays(ExampleSource):
@@ -94,6 +114,8 @@ class Arrays(ExampleSource):
         batch_size: Sequences for each process.
         seed: For the order of the training sequences.
     """
+
+    suffixes = ".npz", ".npy"
 
     def __init__(
         self,
@@ -112,28 +134,16 @@ class Arrays(ExampleSource):
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
 
-    def learn(self) -> Task:
-        steps, _, labels, per_step = self.examples("train")
-        assert labels is not None
-        task = Task(
-            "Arrays", "each step" if per_step else "sequence", "ids", 0, distinct(labels), {}
-        )
-        if steps.ndim == 1:
-            vocabulary = [None, *distinct(steps)]  # id 0 stands for all that training did not see
-            return task._replace(input_size=len(vocabulary), coding={"vocabulary": vocabulary})
-        mean, std = steps.mean(0, dtype=np.float64), steps.std(0, dtype=np.float64)
-        std[steps.min(0) == steps.max(0)] = 1
-        return task._replace(
-            inputs="floats",
-            input_size=len(mean),
-            coding={"mean": mean.tolist(), "std": std.tolist()},
-        )
+    def learn_inputs(self, steps: np.ndarray) -> Encoder:
+        if steps.ndim == 2:
+            return Scaler.learn(steps)
+        return Vocabulary([None, *np.unique(steps).tolist()])  # 0 is all that training did not see
 
-    def encode(self, steps: np.ndarray, task: Task, path: Path) -> np.ndarray:
-        if steps.shape[1:] != (() if task.inputs == "ids" else (task.input_size,)):
-            wanted = "ids" if task.inputs == "ids" else f"{task.input_size} features"
-            found = "ids" if steps.ndim == 1 else f"{steps.shape[1]} features"
-            raise ValueError(f"{path}: x has {found}, but the training data has {wanted}")
-        if task.inputs == "ids":
-            return look_up(steps, task.coding["vocabulary"], 0)
-        return ((steps - np.array(task.coding["mean"])) / task.coding["std"]).astype(np.float32)
+    def encoded(self, steps: np.ndarray, split: Split, task: Task) -> np.ndarray:
+        wanted = f"{task.input_size} features" if isinstance(task.inputs, Scaler) else "ids"
+        found = "ids" if steps.ndim == 1 else f"{steps.shape[1]} features"
+        if found != wanted:
+            raise ValueError(
+                f"{self.file_name(split)}: x has {found}, but the training data has {wanted}"
+            )
+        return super().encoded(steps, split, task)

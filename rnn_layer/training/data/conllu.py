@@ -1,25 +1,18 @@
 """Token tagging from CoNLL-U files."""
 
-import collections
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
-import torch
 from conllu.exceptions import ParseException
 from conllu.parser import DEFAULT_FIELDS, parse_line
 
-from rnn_layer.training.data.examples import Examples, ExampleSource, distinct
-from rnn_layer.training.data.source import Batches, Split, read_text
+from rnn_layer.training.data.decoding import decoded, is_utf8
+from rnn_layer.training.data.examples import Examples, ExampleSource
+from rnn_layer.training.data.loader import Batches
+from rnn_layer.training.data.source import Split
 from rnn_layer.training.task import Batch, Task
-
-UNKNOWN = ["word=", "last1=", "last2=", "last3=", "last4=", "first="]  # one for each of `parts`
-
-
-def parts(word: str) -> list[str]:
-    """The vocabulary entries whose embeddings are summed for a word."""
-    lower = word.lower()
-    return [f"word={lower}", *(f"last{n}={lower[-n:]}" for n in range(1, 5)), f"first={word[0]}"]
+from rnn_layer.training.vocabulary import WordParts
 
 
 class Conllu(ExampleSource):
@@ -33,8 +26,11 @@ class Conllu(ExampleSource):
         word_dropout: A word seen n times counts as unknown with chance d / (d + n) in training.
         batch_size: Sentences for each process.
         seed: For the order of the training sentences, and for word dropout.
-        encoding: The files' encoding. Without one, it is detected.
+        encoding: The encoding of files that are not UTF-8. Without one, it is detected.
     """
+
+    suffixes = ".conllu", ".conll"
+    fixed_options = ("column",)
 
     def __init__(
         self,
@@ -50,12 +46,8 @@ class Conllu(ExampleSource):
         super().__init__(path, val_path, test_path, batch_size)
         if not word_dropout >= 0:
             raise ValueError(f"word_dropout must not be negative, but got {word_dropout}")
-        self.column, self.word_dropout, self.seed, self.encoding = (
-            column,
-            word_dropout,
-            seed,
-            encoding,
-        )
+        self.column, self.word_dropout = column, word_dropout
+        self.seed, self.encoding = seed, encoding
 
     def _word(self, line: str, expected: int) -> tuple[str, str | None] | None:
         """A word and its tag, or None for a multiword range or an empty node."""
@@ -76,10 +68,11 @@ class Conllu(ExampleSource):
         return fields[1], None if tag == "_" else tag
 
     def read(self, path: Path) -> Examples:
-        words, lengths = [], [0]
-        for number, line in enumerate(
-            map(str.strip, read_text(path, self.encoding).split("\n")), 1
-        ):
+        data, words, lengths = path.read_bytes(), [], [0]
+        text = decoded(
+            data, "utf-8" if is_utf8(data) else self.encoding, path
+        )  # as the format says
+        for number, line in enumerate(map(str.strip, text.split("\n")), 1):
             if not line and lengths[-1]:
                 lengths.append(0)
             elif line and not line.startswith("#"):
@@ -95,46 +88,22 @@ class Conllu(ExampleSource):
         forms, tags = np.array(words, object).T
         return Examples(forms, np.trim_zeros(np.array(lengths, np.int64)), tags, True)
 
-    def learn(self) -> Task:
-        forms, _, tags, _ = self.examples("train")
-        assert tags is not None
-        counts = collections.Counter(part for form in forms for part in parts(form))
-        vocabulary = [
-            *UNKNOWN,
-            *sorted(part for part, n in counts.items() if n > 1 or part.startswith("word=")),
-        ]
-        return Task(
-            "Conllu",
-            "each step",
-            "sums of ids",
-            len(vocabulary),
-            distinct(tags),
-            {"vocabulary": vocabulary},
-        )
-
-    def encode(self, steps: np.ndarray, task: Task, path: Path) -> np.ndarray:
-        ids = {part: i for i, part in enumerate(task.coding["vocabulary"])}
-        known = {
-            form: [ids.get(part, unknown) for unknown, part in enumerate(parts(form))]
-            for form in set(steps)
-        }
-        return np.array([known[form] for form in steps], np.int64)
+    def learn_inputs(self, steps: np.ndarray) -> WordParts:
+        return WordParts.learn(steps)
 
     def batches(self, split: Split, task: Task, rows: int) -> Batches:
         clean = super().batches(split, task, rows)
         if split != "train" or not self.word_dropout:
             return clean
-        words = self.encode(self.examples(split).steps, task, self.file(split))[:, 0]
-        chances = self.word_dropout / (
-            self.word_dropout + np.bincount(words, minlength=task.input_size)
-        )
+        words = task.inputs.encode(self.part(split).steps)[:, 0]
+        counts = np.bincount(words, minlength=task.input_size)
+        chances = self.word_dropout / (self.word_dropout + counts)
 
         def dropped(position: int) -> Batch:
             batch = clean.at(position)
-            draws = np.random.default_rng([self.seed, position, 1]).random(batch.x.shape[:2])
-            batch.x[..., 0].masked_fill_(
-                torch.from_numpy(draws < chances[batch.x[..., 0].numpy()]), 0
-            )
+            ids = np.asarray(batch.x[..., 0])  # a view
+            draws = np.random.default_rng([self.seed, position, 1]).random(ids.shape)
+            ids[draws < chances[ids]] = 0
             return batch
 
-        return Batches(clean.per_epoch, dropped)
+        return clean._replace(at=dropped)

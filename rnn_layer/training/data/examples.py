@@ -1,17 +1,21 @@
 """Separate sequences of any length: the held-out part, labels and padded batches."""
 
 import functools
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from rnn_layer.training.data.source import Batches, FileSource, Split
-from rnn_layer.training.task import IGNORED, Batch, Task
+from rnn_layer.training.data.file_source import FileSource
+from rnn_layer.training.data.loader import Batches
+from rnn_layer.training.data.source import Split
+from rnn_layer.training.objectives import IGNORED, Labels, distinct
+from rnn_layer.training.task import Batch, Encoder, Task
+from rnn_layer.training.vocabulary import Vocabulary
 
 SORTED_BATCHES = 16  # batches whose sequences are sorted by length together, to save padding
+HASHED_ROWS = 1 << 14  # at a time
 
 
 class Examples(NamedTuple):
@@ -19,25 +23,13 @@ class Examples(NamedTuple):
 
     steps: np.ndarray  # (all steps, ...)
     lengths: np.ndarray  # (N,)
-    labels: np.ndarray | None  # (all steps,) or (N,); None in an array of objects is no label
+    labels: np.ndarray | None  # (all steps,) or (N,); see `objectives.NO_LABEL`
     per_step: bool
 
     def subset(self, kept: np.ndarray) -> "Examples":
         kept_steps = np.repeat(kept, self.lengths)
         labels = None if self.labels is None else self.labels[kept_steps if self.per_step else kept]
         return Examples(self.steps[kept_steps], self.lengths[kept], labels, self.per_step)
-
-
-def look_up(values: np.ndarray, known: Sequence[Any], missing: int) -> np.ndarray:
-    """The place of each value in `known`."""
-    places = {value: i for i, value in enumerate(known)}
-    return np.fromiter(
-        (places.get(value, missing) for value in values.tolist()), np.int64, len(values)
-    )
-
-
-def distinct(labels: np.ndarray) -> list[Any]:
-    return sorted(set(labels.tolist()) - {None})
 
 
 def held_out(examples: Examples) -> np.ndarray:
@@ -47,7 +39,7 @@ def held_out(examples: Examples) -> np.ndarray:
     owners = (
         np.repeat(np.arange(count), examples.lengths) if examples.per_step else np.arange(count)
     )
-    labels = look_up(examples.labels, [None, *distinct(examples.labels)], 0)
+    labels = Vocabulary([None, *distinct(examples.labels)]).encode(examples.labels)
     rarity = np.bincount(labels).argsort(kind="stable").argsort()
     rarest = np.full(count, len(rarity))
     np.minimum.at(rarest, owners, rarity[labels])
@@ -62,7 +54,7 @@ def held_out(examples: Examples) -> np.ndarray:
 
 
 def padded_batches(
-    steps: torch.Tensor,
+    steps: torch.Tensor | np.ndarray,
     lengths: torch.Tensor,
     targets: torch.Tensor,
     per_step: bool,
@@ -93,56 +85,72 @@ def padded_batches(
         time = torch.arange(int(own.max()))[:, None]
         places = (starts[chosen] + time).clamp(max=len(steps) - 1)
         wanted = targets[places].masked_fill(time >= own, IGNORED) if per_step else targets[chosen]
-        return Batch(steps[places], wanted, None if own.min() == len(time) else own)
+        return Batch(steps[places.numpy()], wanted, None if own.min() == len(time) else own)
 
-    return Batches(count, batch_at)
+    shortest, longest = int(lengths.min()), int(lengths.max())
+    span = f"{longest:,}" if shortest == longest else f"{shortest:,} to {longest:,}"
+    return Batches(count, batch_at, f"{len(lengths):,} sequences of {span} steps")
 
 
-class ExampleSource(FileSource):
+def _canonical(values: np.ndarray) -> bytes:
+    """The same for the same values in any dtype."""
+    if values.dtype.kind in "OU":
+        return repr(values.tolist()).encode()
+    return values.astype("<f8" if values.dtype.kind == "f" else "<i8").tobytes()
+
+
+def _labels(examples: Examples, name: str) -> np.ndarray:
+    if examples.labels is None or not distinct(examples.labels):
+        raise ValueError(f"{name} has no labels")
+    return examples.labels
+
+
+class ExampleSource(FileSource[Examples]):
     seed: int
 
-    def read(self, path: Path) -> Examples:
+    def learn_inputs(self, steps: np.ndarray) -> Encoder:
         raise NotImplementedError
 
-    def encode(self, steps: np.ndarray, task: Task, path: Path) -> np.ndarray:
-        raise NotImplementedError
+    def essence(self, content: Examples) -> Iterator[bytes]:
+        for values in content.steps, content.lengths, content.labels:
+            if values is not None:
+                yield repr(values.shape).encode()
+                for start in range(0, len(values), HASHED_ROWS):
+                    yield _canonical(values[start : start + HASHED_ROWS])
 
-    @functools.cached_property
-    def _main_examples(self) -> Examples:
-        return self.read(self.file("train"))
-
-    def examples(self, split: Split) -> Examples:
-        path = self.file(split)
-        examples = (
-            self._main_examples if split == "train" or self.holds_out(split) else self.read(path)
-        )
-        if split == "predict":
-            return examples._replace(labels=None)
-        if examples.labels is None or not distinct(examples.labels):
-            raise ValueError(f"{path} has no labels")
-        if not self.holds_out(split):
-            return examples
-        held = held_out(examples)
-        if not held.any():
+    def divide(self, content: Examples, held: bool, name: str) -> Examples:
+        _labels(content, name)
+        chosen = held_out(content)
+        if not chosen.any():
             raise ValueError(
-                f"{path} is too short to hold out a part for validation: give --data.val_path"
+                f"{name} is too short to hold out a part for validation: give --data.val_path"
             )
-        return examples.subset(held if split == "val" else ~held)
+        return content.subset(chosen == held)
+
+    def learn_from(self, content: Examples) -> Task:
+        labels = Vocabulary(distinct(_labels(content, self.file_name("train"))))
+        objective = Labels(labels, "each step" if content.per_step else "sequence")
+        return Task(type(self).__name__, self.learn_inputs(content.steps), objective)
+
+    def encoded(self, steps: np.ndarray, split: Split, task: Task) -> np.ndarray:
+        return task.inputs.encode(steps)
 
     def batches(self, split: Split, task: Task, rows: int) -> Batches:
-        (steps, lengths, labels, has_each_step), path = self.examples(split), self.file(split)
-        per_step = task.target == "each step"
-        if labels is None:
-            targets = np.full(len(steps) if per_step else len(lengths), IGNORED)
-        elif has_each_step != per_step:
-            raise ValueError(
-                f"{path} must have one label for {'each step' if per_step else 'each sequence'}"
-            )
-        elif unseen := sorted(set(distinct(labels)) - set(task.labels)):
-            raise ValueError(
-                f"{path} has the label {unseen[0]!r}, which the training data does not"
-            )
+        examples, name, per_step = self.part(split), self.describe(split), task.objective.per_step
+        x = self.encoded(examples.steps, split, task)
+        if split == "predict":
+            targets = np.full(len(x) if per_step else len(examples.lengths), IGNORED)
         else:
-            targets = look_up(labels, task.labels, IGNORED)
-        tensors = map(torch.from_numpy, (self.encode(steps, task, path), lengths, targets))
-        return padded_batches(*tensors, per_step, rows, self.seed if split == "train" else None)  # type: ignore[call-arg, arg-type]
+            labels = _labels(examples, name)
+            if examples.per_step != per_step:
+                place = "each step" if per_step else "each sequence"
+                raise ValueError(f"{name} must have one label for {place}")
+            targets = task.objective.encode(labels, name)
+        return padded_batches(
+            x if x.dtype.kind == "f" else torch.from_numpy(x),
+            torch.from_numpy(examples.lengths),
+            torch.from_numpy(targets),
+            per_step,
+            rows,
+            self.seed if split == "train" else None,
+        )

@@ -1,5 +1,6 @@
 """Classic tests of memory, drawn afresh for every batch."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any, get_args
 
@@ -8,14 +9,21 @@ import torch
 from numpy.random import Generator
 
 from rnn_layer import checks
-from rnn_layer.training.data.source import Batches, Source, Split
-from rnn_layer.training.task import IGNORED, Batch, Task
+from rnn_layer.training.data.loader import Batches
+from rnn_layer.training.data.source import Source, Split
+from rnn_layer.training.limits import require_memory
+from rnn_layer.training.objectives import IGNORED, Labels
+from rnn_layer.training.scaler import Scaler
+from rnn_layer.training.task import Batch, Task
+from rnn_layer.training.vocabulary import Vocabulary
 
 EPOCH_BATCHES = 500
-HELD_OUT_SEQUENCES = 4096
+HELD_OUT_SEQUENCES, HELD_OUT_ROWS = 4096, 256
 
 
 class Generated(Source):
+    steps = 30  # of a long sequence
+
     def __init__(self, batch_size: int = 32, seed: int = 0) -> None:
         super().__init__(batch_size)
         self.seed = seed
@@ -25,24 +33,34 @@ class Generated(Source):
         raise NotImplementedError
 
     def _of_symbols(self, target: Any, symbols: Sequence[Any], labels: Sequence[Any]) -> Task:
-        return Task(
-            type(self).__name__,
-            target,
-            "ids",
-            len(symbols),
-            list(labels),
-            {"vocabulary": list(symbols)},
-        )
+        objective = Labels(Vocabulary(list(labels)), target)
+        return Task(type(self).__name__, Vocabulary(list(symbols)), objective)
+
+    def describe(self, split: Split) -> str:
+        return f"the generated task {type(self).__name__}"
+
+    def fingerprint(self, split: Split) -> str:
+        options = [
+            name for name in inspect.signature(type(self)).parameters if name != "batch_size"
+        ]
+        return repr([type(self).__name__, split, *(getattr(self, name) for name in options)])
 
     def batches(self, split: Split, task: Task, rows: int) -> Batches:
-        rows = rows if split == "train" else 256
+        rows = rows if split == "train" else HELD_OUT_ROWS
+        count = EPOCH_BATCHES if split == "train" else HELD_OUT_SEQUENCES // rows
+        require_memory(16 * self.steps * rows, f"{rows:,} sequences of {self.steps:,} steps")
 
         def batch_at(position: int) -> Batch:
             generator = np.random.default_rng([self.seed, get_args(Split).index(split), position])
             x, targets, *lengths = map(torch.from_numpy, self.draw(generator, rows))
             return Batch(x, targets, lengths[0] if lengths else None)
 
-        return Batches(EPOCH_BATCHES if split == "train" else HELD_OUT_SEQUENCES // rows, batch_at)
+        size = (
+            f"{rows:,} new sequences at each step"
+            if split == "train"
+            else f"{count * rows:,} sequences"
+        )
+        return Batches(count, batch_at, size)
 
 
 class SequentialXor(Generated):
@@ -110,7 +128,7 @@ class TemporalOrder(Generated):
         super().__init__(batch_size, seed)
         if length < 10:
             raise ValueError(f"length must be at least 10, but got {length}")
-        self.length = length
+        self.length = self.steps = length
 
     def learn(self) -> Task:
         return self._of_symbols("sequence", "ABcdef", ["AA", "AB", "BA", "BB"])
@@ -140,13 +158,13 @@ class CopyMemory(Generated):
     def __init__(self, delay: int = 100, batch_size: int = 32, seed: int = 0) -> None:
         super().__init__(batch_size, seed)
         checks.require_positive_int("delay", delay)
-        self.delay = delay
+        self.delay, self.steps = delay, delay + 20
 
     def learn(self) -> Task:
         return self._of_symbols("each step", "-12345678:", "-12345678")
 
     def draw(self, generator: Generator, rows: int) -> Sequence[np.ndarray]:
-        x, targets = np.zeros((2, self.delay + 20, rows), np.int64)
+        x, targets = np.zeros((2, self.steps, rows), np.int64)
         x[:10] = targets[-10:] = generator.integers(1, 9, (10, rows))
         x[-11] = 9
         return x, targets
@@ -175,13 +193,15 @@ class DelayedDecision(Generated):
         checks.require_positive_int("stimulus", stimulus)
         checks.require_positive_int("delay", delay)
         self.stimulus, self.delay, self.input_noise = stimulus, delay, input_noise
+        self.steps = stimulus + delay
 
     def learn(self) -> Task:
-        return Task(type(self).__name__, "sequence", "floats", 2, ["first", "second"], {})
+        objective = Labels(Vocabulary(["first", "second"]), "sequence")
+        return Task(type(self).__name__, Scaler([0.0, 0.0], [1.0, 1.0]), objective)
 
     def draw(self, generator: Generator, rows: int) -> Sequence[np.ndarray]:
         choices, strengths = generator.integers(2, size=rows), generator.uniform(0.2, 1, (rows, 1))
-        x = np.zeros((self.stimulus + self.delay, rows, 2), np.float32)
+        x = np.zeros((self.steps, rows, 2), np.float32)
         means = 0.5 + strengths * (np.eye(2)[choices] - 0.5)
         x[: self.stimulus] = generator.normal(means, self.input_noise, (self.stimulus, rows, 2))
         return (

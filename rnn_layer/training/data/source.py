@@ -1,157 +1,90 @@
-"""The base of all data sources: splits, ranks and a place in the data that can be resumed."""
+"""The base of all data sources."""
 
 import functools
-import logging
-import unicodedata
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, ClassVar, Literal
 
-import charset_normalizer
 from pytorch_lightning import LightningDataModule
 
 from rnn_layer import checks
-from rnn_layer.training.task import IGNORED, Batch, Task
-
-_log = logging.getLogger(__name__)
+from rnn_layer.training.data.loader import Batches, Loader
+from rnn_layer.training.task import Origin, Task
 
 Split = Literal["train", "val", "test", "predict"]
 
 
-class Batches(NamedTuple):
-    per_epoch: int
-    at: Callable[[int], Batch]  # takes a position, which in training runs on through the epochs
-
-
-class Loader:
-    """One rank's rows of each batch. A batch depends on its position alone, for exact resumes."""
-
-    def __init__(self, batches: Batches, rank: int, ranks: int, restarts: bool) -> None:
-        self.batches, self.rank, self.ranks, self.restarts = batches, rank, ranks, restarts
-        self.position = 0
-
-    def __len__(self) -> int:
-        return self.batches.per_epoch
-
-    def __iter__(self) -> Iterator[Batch]:
-        if self.restarts:
-            self.position = 0
-        for _ in range(len(self)):
-            self.position += 1
-            yield self._own_rows(self.batches.at(self.position - 1))
-
-    def _own_rows(self, batch: Batch) -> Batch:
-        if self.ranks == 1:
-            return batch
-        x, targets, lengths, continues = batch
-        # A rank with no row of its own must still take part, so it gets one with no targets.
-        idle = self.rank >= x.shape[1]
-        rows = slice(1) if idle else slice(self.rank, None, self.ranks)
-        targets = targets[..., rows].clone().fill_(IGNORED) if idle else targets[..., rows]
-        return Batch(x[:, rows], targets, None if lengths is None else lengths[rows], continues)
-
-    def state_dict(self) -> dict[str, int]:
-        return {"position": self.position}
-
-    def load_state_dict(self, state: dict[str, int]) -> None:
-        self.position = state["position"]
-
-
 class Source(LightningDataModule):
+    """Reads data, and cuts it into batches. The task's encoders and objective do the encoding."""
+
+    suffixes: ClassVar[tuple[str, ...]] = ()  # of the files for which the command picks this source
+    fixed_options: ClassVar[tuple[str, ...]] = ()  # those that a trained model depends on
+
     def __init__(self, batch_size: int) -> None:
         super().__init__()
         checks.require_positive_int("batch_size", batch_size)
         self.batch_size = batch_size
+        self._batches: dict[tuple[Split, int, int], Batches] = {}
+
+    def learn(self) -> Task:
+        raise NotImplementedError
+
+    def batches(self, split: Split, task: Task, rows: int) -> Batches:
+        """Batches of `rows` sequences, for all ranks together."""
+        raise NotImplementedError
+
+    def describe(self, split: Split) -> str:
+        """Where the split comes from, in words."""
+        raise NotImplementedError
+
+    def fingerprint(self, split: Split) -> str:
+        """The same for the same content, wherever and however it was saved."""
+        raise NotImplementedError
+
+    def origin(self) -> Origin | None:
+        """What a model that trains on this should remember of it."""
+        return None
+
+    def require_resumable(self, origin: Origin | None) -> None:
+        """Refuse to go on with a run that began on other data."""
 
     @functools.cached_property
     def task(self) -> Task:
         """The sizes, vocabulary and scaling that the training split gives."""
         return self.learn()
 
-    def learn(self) -> Task:
-        raise NotImplementedError
+    def _of_model(self, name: str) -> Any:
+        return getattr(self.trainer and self.trainer.lightning_module, name, None)
 
-    def batches(self, split: Split, task: Task, rows: int) -> Batches:
-        """Batches of `rows` sequences, for all ranks together, encoded as `task` says."""
-        raise NotImplementedError
+    @property
+    def _task_in_use(self) -> Task:
+        """A trained model's vocabulary holds, whatever the files now contain."""
+        task = self._of_model("task") or self.task
+        self.require_kind(task)
+        return task
 
-    def _loader(self, split: Split) -> Loader:
-        trainer = self.trainer
+    @classmethod
+    def require_kind(cls, task: Task) -> None:
+        if task.source != cls.__name__:
+            raise ValueError(f"the model was trained on {task.source} data, but got {cls.__name__}")
+
+    def loader(self, split: Split) -> Loader:
+        trainer, task = self.trainer, self._task_in_use
         rank, ranks = (trainer.global_rank, trainer.world_size) if trainer else (0, 1)
-        # A restored model's vocabulary holds, whatever the files now contain.
-        task = getattr(trainer and trainer.lightning_module, "task", None) or self.task
-        if task.source != type(self).__name__:
-            raise ValueError(
-                f"the model was trained on {task.source} data, but got {type(self).__name__}"
-            )
         rows = self.batch_size * (ranks if split == "train" else 1)
-        return Loader(self.batches(split, task, rows), rank, ranks, restarts=split != "train")
+        if (key := (split, rows, id(task))) not in self._batches:
+            self._batches[key] = self.batches(split, task, rows)
+        return Loader(self._batches[key], rank, ranks, restarts=split != "train")
+
+    def teardown(self, stage: str) -> None:
+        self._batches.clear()
 
     def train_dataloader(self) -> Loader:
-        return self._loader("train")
+        return self.loader("train")
 
     def val_dataloader(self) -> Loader:
-        return self._loader("val")
+        return self.loader("val")
 
     def test_dataloader(self) -> Loader:
-        return self._loader("test")
+        return self.loader("test")
 
     def predict_dataloader(self) -> Loader:
-        return self._loader("predict")
-
-
-class FileSource(Source):
-    def __init__(
-        self,
-        path: str | Path | None,
-        val_path: str | Path | None,
-        test_path: str | Path | None,
-        batch_size: int,
-    ) -> None:
-        super().__init__(batch_size)
-        self.path, self.val_path, self.test_path = path, val_path, test_path
-
-    def holds_out(self, split: Split) -> bool:
-        """The split is a part of `path`, because no validation file was given."""
-        return split in ("train", "val") and self.val_path is None
-
-    def file(self, split: Split) -> Path:
-        has_own_file = split == "test" or (split == "val" and self.val_path)
-        name = f"{split}_path" if has_own_file else "path"
-        if getattr(self, name) is None:
-            raise ValueError(f"there is no {split} data: give --data.{name}")
-        path = Path(getattr(self, name)).expanduser()
-        if not path.is_file():
-            raise FileNotFoundError(
-                f"{path} is a folder, not a file" if path.is_dir() else f"{path} does not exist"
-            )
-        if not path.stat().st_size:
-            raise ValueError(f"{path} is empty")
-        return path
-
-
-def read_text(path: Path, encoding: str | None) -> str:
-    """The file's text, normalised, and with no byte-order mark."""
-    if encoding is None:
-        # Not preemptive: a text that mentions an encoding has not declared one.
-        match = charset_normalizer.from_path(path, preemptive_behaviour=False).best()
-        if match is None:
-            raise ValueError(f"{path} does not look like text: if it is, give --data.encoding")
-        text = str(match)
-        if not match.encoding.startswith(("ascii", "utf")):  # such encodings are easily confused
-            _log.warning(
-                "Reading %s as %s, which is a guess: give --data.encoding to be sure",
-                path,
-                match.encoding,
-            )
-    else:
-        try:
-            text = path.read_text(encoding)
-        except (UnicodeError, LookupError) as error:
-            raise ValueError(f"{path} cannot be read as {encoding}: {error}") from None
-    return normalised(text.removeprefix("\ufeff"))
-
-
-def normalised(text: str) -> str:
-    """One spelling for line ends and for accented letters."""
-    return unicodedata.normalize("NFC", text).replace("\r\n", "\n").replace("\r", "\n")
+        return self.loader("predict")

@@ -1,0 +1,13 @@
+from .checkpoints import Checkpoints as Checkpoints
+from .data.arrays import Arrays as Arrays
+from .data.conllu import Conllu as Conllu
+from .data.generated import CopyMemory as CopyMemory
+from .data.generated import DelayedDecision as DelayedDecision
+from .data.generated import Reber as Reber
+from .data.generated import SequentialXor as SequentialXor
+from .data.generated import TemporalOrder as TemporalOrder
+from .data.text import Text as Text
+from .divergence import DivergedError as DivergedError
+from .model import SequenceModel as SequenceModel
+from .monitor import BPTTMonitor as BPTTMonitor
+from .sampling import generate as generate

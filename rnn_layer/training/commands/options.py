@@ -1,0 +1,102 @@
+"""The options of one command: what was given, over what its checkpoint saved, over the defaults."""
+
+import logging
+from typing import Any
+
+from jsonargparse import Namespace
+
+from rnn_layer.training.commands import settings
+from rnn_layer.training.commands.parsing import SOURCES
+from rnn_layer.training.data.decoding import is_utf8
+from rnn_layer.training.data.file_source import existing
+from rnn_layer.training.task import from_plain
+
+_log = logging.getLogger(__name__)
+
+DEFAULT_STEPS, VALIDATION_STEPS = 2000, 500
+_OWN_FILE = {"validate": "val_path", "test": "test_path", "predict": "path"}
+# To give one option of such a group is to replace all that was saved of it.
+_GROUPS = ("max_steps", "max_epochs"), ("callbacks",), ("logger",)
+
+
+class Saved:
+    """The options in a checkpoint, as one command may repeat them."""
+
+    def __init__(self, checkpoint: dict[str, Any], command: str) -> None:
+        ours, self.command = checkpoint["rnn_layer"], command
+        self.model, self.settings = checkpoint["hyper_parameters"], ours["settings"]
+        self.task, origin = from_plain(ours["task"]), from_plain(ours["origin"])
+        # A run from Python has no settings, but it knows its file.
+        self.data = self.settings.get("data") or ({"path": origin.path} if origin else {})
+        self.trainer = self.settings.get("trainer", {})
+
+    def defaults(self, given: dict[str, Any]) -> dict[str, Any]:
+        """A configuration to parse before the command line, whose options are `given`."""
+        trainer, data = settings.repeatable(self.trainer), self.data
+        defaults = {"model": dict(self.model)}
+        named = {name.rstrip("+").split(".")[1] for name in given if name.startswith("trainer.")}
+        if self.command == "fit":
+            replaced = {name for group in _GROUPS if named.intersection(group) for name in group}
+            trainer = {name: value for name, value in trainer.items() if name not in replaced}
+            defaults |= {name: dict(self.settings.get(name, {})) for name in settings.CALLBACKS}
+            for name, option in settings.to_give_again(self.trainer).items():
+                if name not in named:
+                    _log.warning("A checkpoint cannot run your own code. The run had %s", option)
+        else:
+            trainer = {name: trainer[name] for name in trainer.keys() & {"default_root_dir"}}
+            data = {name: value for name, value in data.items() if name not in settings.FILES}
+        if self.task.source in SOURCES:
+            defaults["data"] = {"class_path": self.task.source, "init_args": data}
+        return defaults | {"trainer": trainer}
+
+    def require_same_model(self, config: Namespace) -> None:
+        source = SOURCES.get(config.data.class_path.rpartition(".")[2])
+        fixed = {f"model.{name}": value for name, value in self.model.items()}
+        if source is not None:
+            source.require_kind(self.task)
+            names = self.data.keys() & source.fixed_options
+            fixed |= {f"data.init_args.{name}": self.data[name] for name in names}
+        for name, value in fixed.items():
+            if config[name] != value:
+                option = name.replace("init_args.", "")
+                raise ValueError(f"--{option} cannot change: the checkpoint has {value}")
+
+    def choose_file(self, data: Namespace, given: dict[str, Any]) -> None:
+        """Make validate, test or predict read the file that was named, or else the saved one."""
+        if "path" not in data:  # a generated task
+            return
+        own, named = _OWN_FILE[self.command], [name for name in settings.FILES if data[name]]
+        if not named and self.command != "predict":
+            data.update(Namespace({name: self.data.get(name) for name in settings.FILES}))
+            return
+        data[own] = data[own] or data.path
+        if data[own] is None:
+            instead = f", not --data.{named[0]}" if named else ""
+            raise ValueError(f"{self.command} needs a file: give --data.path{instead}")
+        if data.get("encoding") and "data.encoding" not in given:  # it was that of another file
+            content = existing(data[own]).read_bytes()
+            data.encoding = "utf-8" if is_utf8(content) else data.encoding
+
+
+def set_length(trainer: Namespace) -> None:
+    """Unless the run is counted in epochs, count it, and its validations, in steps."""
+    if trainer.max_epochs is None:
+        trainer.max_steps = DEFAULT_STEPS if trainer.max_steps == -1 else trainer.max_steps
+        if trainer.val_check_interval is None:
+            trainer.val_check_interval = VALIDATION_STEPS * trainer.accumulate_grad_batches
+        if isinstance(trainer.val_check_interval, int) and trainer.check_val_every_n_epoch == 1:
+            trainer.check_val_every_n_epoch = None  # count batches across epochs
+
+
+def limit_reached(checkpoint: dict[str, Any], trainer: Namespace) -> tuple[str, int] | None:
+    """The option that leaves a resumed run nothing to do, and how far the run has come in it."""
+    loop = checkpoint["loops"]["fit_loop"]
+    in_an_epoch = not loop["epoch_loop.batch_progress"]["is_last_batch"]
+    done = {
+        "max_steps": checkpoint["global_step"],
+        "max_epochs": loop["epoch_progress"]["current"]["started"] - in_an_epoch,
+    }
+    for name, count in done.items():
+        if trainer[name] not in (None, -1) and count >= trainer[name]:
+            return name, count
+    return None

@@ -1,0 +1,67 @@
+"""The words in which the command explains itself."""
+
+import difflib
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Collection
+
+COMMANDS = {
+    "fit": "Train a model, or with --ckpt_path resume a run.",
+    "validate": "Score a model on its validation data, or on a file.",
+    "test": "Score a model on its test data, or on a file.",
+    "predict": "Write a model's labels for a file.",
+    "sample": "Write text with a model trained on Text.",
+    "export": "Write a model, with its vocabulary, as ONNX.",
+}
+
+_MODEL = {"--ckpt_path FILE": "The trained model."}
+_SCORED = {"--data.path FILE": "The file to score; of the training file, its held-out part."}
+COMMON_OPTIONS = {
+    "fit": {
+        "--data.path FILE": "The data: text, .conllu or .npz. Without it, the Python reference.",
+        "--data.val_path FILE": "The validation data. Without it, a tenth is held out.",
+        "--data SOURCE": "Text, Conllu, Arrays or a generated task. The suffix picks one.",
+        "--data.help SOURCE": "List that source's options.",
+        "--data.batch_size N": "Sequences for each process (32).",
+        "--model.hidden_size N": "Units in each layer (256).",
+        "--model.learning_rate X": "The highest rate (0.005).",
+        "--trainer.max_steps N": "The length of the run (2000); or --trainer.max_epochs.",
+        "--trainer.accelerator NAME": "cpu (the default), cuda or mps.",
+        "--ckpt_path FILE": "Resume this run, with its settings.",
+        "--config FILE": "Take options from a YAML file.",
+    },
+    "validate": _MODEL | _SCORED,
+    "test": _MODEL | _SCORED,
+    "predict": _MODEL
+    | {"--data.path FILE": "The file to label.", "--output FILE": "The file to write."},
+}
+
+
+class UsageError(Exception):
+    """The command line is wrong."""
+
+
+def nearest(name: str, known: Collection[str]) -> str:
+    """The end of a message about a name that does not exist."""
+    longer = sorted((each for each in known if each.startswith(name)), key=len)
+    close = longer or difflib.get_close_matches(name, known, 1, cutoff=0.74)
+    return f": did you mean {close[0]}?" if close else ""
+
+
+def command_line(*arguments: object) -> str:
+    """A command to print, which a shell reads back as these arguments."""
+    if os.path.basename(sys.argv[0]) == "__main__.py":
+        program = [sys.executable, "-m", "rnn_layer"]
+    else:
+        program = ["rnn-layer" if shutil.which("rnn-layer") else sys.argv[0]]
+    words = [*program, *map(str, arguments)]
+    return " ".join(map(_for_windows, words)) if os.name == "nt" else shlex.join(words)
+
+
+def _for_windows(word: str) -> str:
+    # list2cmdline quotes only for spaces, but the shells give a meaning to more than those.
+    quoted = subprocess.list2cmdline([word])
+    return f'"{quoted}"' if quoted == word and set(word) & set("&|<>^();,'") else quoted
