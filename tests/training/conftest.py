@@ -1,3 +1,4 @@
+import os
 import sys
 
 import pytest
@@ -14,6 +15,13 @@ TEXT = (
 def _in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "text.txt").write_text(TEXT, encoding="utf-8")
+
+
+@pytest.fixture
+def loopback():
+    """The environment for processes that talk to each other."""
+    interface = "lo0" if sys.platform == "darwin" else "lo"
+    return os.environ | {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": interface}
 
 
 @pytest.fixture

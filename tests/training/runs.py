@@ -1,7 +1,9 @@
 """Helpers for reading what a training run left behind."""
 
+import re
 from pathlib import Path
 
+import numpy as np
 import pytorch_lightning as pl
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -9,6 +11,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 SMALL_TEXT = (
     "--data Text --data.path text.txt --data.batch_size 4 --data.window 8 --model.hidden_size 24"
 )
+
+
+SMALL_ARRAYS = "--data.path a.npz --model.hidden_size 4 --monitor.every_n_steps 0"
 
 
 def folder(version=0):
@@ -51,3 +56,16 @@ TAGGED = (
     + sentence(("A", "DET"), ("naïve", "ADJ"), ("dog", "NOUN"), ("barks", "VERB"), (".", "PUNCT"))
     + sentence(("Run", "VERB"))
 ) * 10
+
+
+def save_arrays(name, rows=60, seed=0, **changes):
+    """Sequences of 4 steps and 2 features, whose label is the sign of the first feature."""
+    x = np.random.default_rng(seed).normal(size=(rows, 4, 2))
+    arrays = {"x": x, "y": (x[..., 0].sum(1) > 0).astype(int)} | changes
+    np.savez(name, **arrays)
+    return arrays
+
+
+def printed_figures(printed):
+    """The table that validate and test print."""
+    return {tag: float(x) for tag, x in re.findall(r"^ *((?:val|test)/\w+) +(\S+)$", printed, re.M)}

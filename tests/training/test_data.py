@@ -19,7 +19,7 @@ from rnn_layer.training import (
     vocabulary,
 )
 from rnn_layer.training.objectives import IGNORED
-from tests.training.runs import TAGGED
+from tests.training.runs import TAGGED, sentence
 
 SAVED_AS = {
     "crlf": lambda s: s.replace("\n", "\r\n").encode(),
@@ -59,6 +59,33 @@ def test_encoding_can_be_given(caplog):
     assert "which is a guess: give --data.encoding" in caplog.text
     with pytest.raises(ValueError, match="latin cannot be read as utf-8"):
         Text("latin", encoding="utf-8").learn()
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("♔♕♖♗♘♙\n♚♛♜♝♞♟\n" * 50, "utf-8"),
+        ((Path(__file__).parents[2] / "docs/training.md").read_text("utf-8"), "utf-8"),
+        ("plain words\n" * 30_000 + "and at last a naïve one\n", "utf-8"),
+        ("# coding: latin-1\nprint('déjà vu')\n" * 20, "utf-8"),
+        ("1+AGE-2 and ~{ab~}\n" * 30, "ascii"),
+        (
+            "It was naïve of her to think that the letter would arrive before the winter.\n",
+            "cp1252",
+        ),
+    ],
+    ids=["chess", "docs", "late accent", "declaration", "like utf-7", "naïve"],
+)
+def test_text_is_read_as_it_was_written(text, encoding):
+    Path("text.txt").write_bytes(text.encode(encoding))
+    assert Text("text.txt").whole("train") == text
+
+
+@pytest.mark.parametrize("given", [None, "cp1252"])
+def test_conllu_that_is_valid_utf8_is_utf8(given):
+    forms = ["é", "♔", "+AGE-", "\x1b[0m" * 9]
+    Path("a").write_text("# coding: cp1251\n" + sentence(*((form, "X") for form in forms)), "utf-8")
+    assert Conllu("a", encoding=given).whole("train").steps.tolist() == forms
 
 
 def test_text_holds_out_its_last_tenth_and_learns_nothing_from_it():

@@ -1,6 +1,5 @@
 """Two CPU processes on loopback, against one process on the same tokens."""
 
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -37,16 +36,16 @@ def _recorder(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
 
 
-def on_two_processes(arguments):
-    loopback = {
-        "MASTER_ADDR": "127.0.0.1",
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-    }
-    result = subprocess.run(
-        [sys.executable, "-m", "rnn_layer", *arguments.split(), "--trainer.devices=2"],
-        env=os.environ | loopback, capture_output=True, text=True, timeout=300,
-    )  # fmt: skip
-    assert result.returncode == 0, result.stderr
+@pytest.fixture
+def on_two_processes(loopback):
+    def run(arguments):
+        result = subprocess.run(
+            [sys.executable, "-m", "rnn_layer", *arguments.split(), "--trainer.devices=2"],
+            env=loopback, capture_output=True, text=True, timeout=300,
+        )  # fmt: skip
+        assert result.returncode == 0, result.stderr
+
+    return run
 
 
 def assert_same_gradients_and_validation():
@@ -61,7 +60,7 @@ def assert_same_gradients_and_validation():
         assert scalars(tag, 1) == pytest.approx(scalars(tag, 0))
 
 
-def test_ragged_batches_with_accumulation(command):
+def test_ragged_batches_with_accumulation(command, on_two_processes):
     generator = np.random.default_rng(0)
     for name, count in ("train", 25), ("val", 7):  # the last batch leaves one rank without a row
         shape = count, 9
@@ -80,7 +79,7 @@ def test_ragged_batches_with_accumulation(command):
     assert_same_gradients_and_validation()
 
 
-def test_each_rank_carries_and_resumes_its_own_streams(command):
+def test_each_rank_carries_and_resumes_its_own_streams(command, on_two_processes):
     run = f"fit {SMALL_TEXT} --data.window 50 --model.schedule constant {SHARED}"
     command(run, "--trainer.max_steps 9")
     on_two_processes(f"{run} --data.batch_size 2 --trainer.max_steps 9")

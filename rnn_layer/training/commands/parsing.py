@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
+import torch
 import yaml
+from jsonargparse.typing import register_type
 from pytorch_lightning.cli import LightningArgumentParser
 
 from rnn_layer import training
@@ -26,6 +28,8 @@ _NOISE = re.compile(
     r"Does not validate|Subtypes:|Errors:|Given value|Problem with given class_path \S+$"
     r"|Expected a (path but|<class '(list|NoneType)'>)"
 )
+
+register_type(torch.device, fail_already_registered=False)  # weight averaging has one, to be saved
 
 
 class Parser(LightningArgumentParser):
@@ -45,6 +49,12 @@ class Parser(LightningArgumentParser):
         usage, purpose, rest = whole.split("\n\n", 2)
         lines = [f"  {name:<28}{use}" for name, use in COMMON_OPTIONS[self.command].items()]
         return "\n\n".join([usage, purpose, "\n".join(["common options:", *lines]), rest])
+
+    def tell_counts_from_shares(self) -> None:
+        """To Lightning, a limit of 1 is one batch and 1.0 is all. Its hints can try float first."""
+        for action in self._actions:
+            if getattr(action, "_typehint", None) == int | float | None:
+                action._typehint = int | float | None  # type: ignore[attr-defined]
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         if not self.exit_on_error:

@@ -74,6 +74,7 @@ class Command(LightningCLI):
         return super().init_parser(command=self.command, **keywords)
 
     def add_arguments_to_parser(self, parser: Any) -> None:
+        parser.tell_counts_from_shares()
         parser.add_class_arguments(Checkpoints, "checkpoints")
         parser.add_class_arguments(BPTTMonitor, "monitor")
         parser.add_argument("--output", type=str, default=PREDICTIONS, help="What predict writes.")

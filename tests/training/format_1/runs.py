@@ -80,9 +80,7 @@ def _record(name):
         _command(f"fit {RUNS[name]} {SHARED}")
     last = torch.load("runs/lightning_logs/version_0/checkpoints/last.ckpt")
     rows = [line.split() for line in _command(f"validate --ckpt_path {kept}").splitlines()]
-    _command(
-        f"predict --ckpt_path {kept} {file_to_predict(name)} --trainer.limit_predict_batches 1"
-    )
+    _command(f"predict --ckpt_path {kept} {file_to_predict(name)}")
     answers = {
         "weights": last["state_dict"],
         "figures": {row[0]: float(row[1]) for row in rows if row and row[0].startswith("val/")},
