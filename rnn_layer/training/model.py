@@ -239,6 +239,10 @@ class SequenceModel(LightningModule):
         if self.global_step == self.total_steps:
             self.trainer.should_stop = True  # which makes Lightning validate the final weights
 
+    def on_train_end(self) -> None:
+        if self.global_step == self.total_steps:
+            self.trainer.should_stop = False  # the batch size finder runs the same loop again
+
     # Evaluation
 
     def _logits(self, batch: Batch) -> Iterator[tuple[Tensor, Tensor]]:

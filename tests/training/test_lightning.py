@@ -78,6 +78,24 @@ def test_the_rate_finder_as_a_callback(rates):
     assert rates[30:] == pytest.approx(one_cycle(finder.optimal_lr.suggestion(), 20))
 
 
+def test_training_follows_the_batch_size_finder(command):
+    command(
+        QUICK,
+        callback("BatchSizeFinder", max_trials=2, margin=0),
+        "--trainer.max_steps 9 --data.batch_size 3",
+    )
+    saved = torch.load(checkpoint())
+    assert saved["global_step"] == 9
+    assert saved["rnn_layer"]["ranks"][0]["state"].shape == (4, 24)
+
+
+def test_overfitting_repeats_the_same_batches():
+    seen = []
+    keeper = LambdaCallback(on_train_batch_start=lambda *given: seen.append(given[2].x.tolist()))
+    trainer(max_steps=4, overfit_batches=2, callbacks=[keeper]).fit(SequenceModel(4), text())
+    assert seen[:2] == seen[2:]
+
+
 def test_the_rate_monitor_sees_the_curve(command):
     command(
         QUICK,

@@ -110,6 +110,11 @@ def test_the_suffix_picks_the_source(command, given):
     assert command(run, "--data Text --data.batch_size 2").startswith("Source:     Text\n")
 
 
+def test_limits_that_allow_no_step_are_an_error(command):
+    with pytest.raises(SystemExit, match="nothing to do"):
+        command("fit", SMALL_TEXT, "--trainer.max_time 00:00:00:00")
+
+
 def test_fit_says_what_it_read_and_how_a_baseline_does(command):
     y = np.repeat(["ant", "bee"], [40, 20])
     save_arrays("a.npz", x=np.ones((60, 3, 50)), y=y)  # channels and steps are swapped

@@ -18,35 +18,6 @@ def _cell(name: str, value: float) -> str:
     )
 
 
-class Narrator(Callback):
-    def on_fit_start(self, trainer: Any, module: Any) -> None:
-        source, task = trainer.datamodule, module.task
-        splits = {"train": "Training"} | (
-            {"val": "Validation"} if trainer.enable_validation else {}
-        )
-        lines = {"Source": task.source}
-        for split, title in splits.items():
-            lines[title] = f"{source.loader(split).batches.size}, from {source.describe(split)}"
-        weights = sum(parameter.numel() for parameter in module.parameters())
-        lines |= {"Inputs": task.inputs, "Targets": task.objective}
-        lines["Model"] = f"{weights:,} weights, on {trainer.strategy.root_device}"
-        trainer.print("\n".join(f"{title + ':':<12}{text}" for title, text in lines.items()))
-
-    def on_train_start(self, trainer: Any, module: Any) -> None:
-        if trainer.global_step:
-            trainer.print(f"Resuming after step {trainer.global_step:,}")
-
-    def on_validation_end(self, trainer: Any, module: Any) -> None:
-        if is_validating_a_fit(trainer) and trainer.progress_bar_callback is None:
-            figures = {
-                f"val/{name}": _cell(name, x) for name, x in module.evaluation.figures.items()
-            }
-            if (loss := trainer.callback_metrics.get("train/loss")) is not None:
-                figures = {"train/loss": _cell("loss", float(loss))} | figures
-            cells = ", ".join(f"{name} {cell}" for name, cell in figures.items())
-            trainer.print(f"Step {trainer.global_step:,} of {module.total_steps:,}: {cells}")
-
-
 def _targets(loader: Loader, count: int) -> Iterator[Tensor]:
     return (loader.batches.at(position).targets for position in range(count))
 
@@ -84,11 +55,47 @@ def _next_command(module: Any, source: Any, path: str) -> str:
     return command_line("predict", "--ckpt_path", path, "--data.path", "FILE")
 
 
-def conclusion(trainer: Any, saver: Checkpoints | None) -> str:
-    reasons = [each.stopping_reason_message for each in trainer.early_stopping_callbacks]
-    lines = [f"Stopped early: {reason}" for reason in reasons if reason] + _figures(trainer, saver)
-    paths = {"Best": saver.best_model_path, "Last": saver.last_model_path} if saver else {}
-    lines += [f"{title} checkpoint: {path}" for title, path in paths.items() if path]
-    if path := paths.get("Best") or paths.get("Last"):
-        lines.append(f"Next: {_next_command(trainer.lightning_module, trainer.datamodule, path)}")
-    return "\n".join(lines)
+class Narrator(Callback):
+    def __init__(self, saver: Checkpoints | None, first_step: int) -> None:
+        self.saver, self._first_step = saver, first_step
+
+    def on_fit_start(self, trainer: Any, module: Any) -> None:
+        source, task = trainer.datamodule, module.task
+        splits = {"train": "Training"} | (
+            {"val": "Validation"} if trainer.enable_validation else {}
+        )
+        lines = {"Source": task.source}
+        for split, title in splits.items():
+            lines[title] = f"{source.loader(split).batches.size}, from {source.describe(split)}"
+        weights = sum(parameter.numel() for parameter in module.parameters())
+        lines |= {"Inputs": task.inputs, "Targets": task.objective}
+        lines["Model"] = f"{weights:,} weights, on {trainer.strategy.root_device}"
+        trainer.print("\n".join(f"{title + ':':<12}{text}" for title, text in lines.items()))
+
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        if trainer.global_step:
+            trainer.print(f"Resuming after step {trainer.global_step:,}")
+
+    def on_validation_end(self, trainer: Any, module: Any) -> None:
+        if is_validating_a_fit(trainer) and trainer.progress_bar_callback is None:
+            figures = {
+                f"val/{name}": _cell(name, x) for name, x in module.evaluation.figures.items()
+            }
+            if (loss := trainer.callback_metrics.get("train/loss")) is not None:
+                figures = {"train/loss": _cell("loss", float(loss))} | figures
+            cells = ", ".join(f"{name} {cell}" for name, cell in figures.items())
+            trainer.print(f"Step {trainer.global_step:,} of {module.total_steps:,}: {cells}")
+
+    def on_fit_end(self, trainer: Any, module: Any) -> None:
+        if trainer.global_step == self._first_step:
+            raise ValueError("there is nothing to do: the trainer's limits allow no step")
+        if not trainer.is_global_zero:
+            return
+        reasons = [each.stopping_reason_message for each in trainer.early_stopping_callbacks]
+        lines, saver = [f"Stopped early: {reason}" for reason in reasons if reason], self.saver
+        lines += _figures(trainer, saver)
+        paths = {"Best": saver.best_model_path, "Last": saver.last_model_path} if saver else {}
+        lines += [f"{title} checkpoint: {path}" for title, path in paths.items() if path]
+        if path := paths.get("Best") or paths.get("Last"):
+            lines.append(f"Next: {_next_command(module, trainer.datamodule, path)}")
+        print("\n".join(lines))

@@ -23,6 +23,7 @@ SOURCES = {
     if isinstance(kind := getattr(training, name), type) and issubclass(kind, Source)
 }
 _NAME_CLASSES = "callbacks", "logger", "plugins", "profiler", "strategy", "accelerator"
+_TAKE_FILES = {"--config": "", "-c": "", "--trainer": "trainer", "--data": "data"}
 _KEY = re.compile(r'Parser key "([\w.]+)":')
 _NOISE = re.compile(
     r"Does not validate|Subtypes:|Errors:|Given value|Problem with given class_path \S+$"
@@ -104,17 +105,21 @@ def peek(arguments: list[str]) -> dict[str, Any]:
     ]
     given: dict[str, Any] = {}
     for name, value in itertools.pairwise([*words, ""]):
-        if name in ("--config", "-c"):
-            with contextlib.suppress(OSError, ValueError, yaml.YAMLError):  # the parser reports it
-                file = Path(value).expanduser()
-                given.update(_flat(yaml.safe_load(value if value[:1] == "{" else _content(file))))
+        if name in _TAKE_FILES and (options := _configuration(value)):
+            given.update(_flat(options, _TAKE_FILES[name]))
         elif name.startswith("--"):
             given[name[2:]] = None if value == "null" else value
     return {name.replace("init_args.", ""): value for name, value in given.items() if name}
 
 
-def _content(file: Path) -> bytes:
-    return file.read_bytes() if file.is_file() else b""  # a pipe can be read only once
+def _configuration(value: str) -> dict[str, Any]:
+    """Of a YAML file, or of JSON in its place. What is wrong with either, the parser reports."""
+    with contextlib.suppress(OSError, ValueError, yaml.YAMLError):
+        file = Path(value).expanduser()
+        if value.startswith("{") or file.is_file():  # and not a pipe, which can be read only once
+            options = yaml.safe_load(value if value.startswith("{") else file.read_bytes())
+            return options if isinstance(options, dict) else {}
+    return {}
 
 
 def _flat(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:

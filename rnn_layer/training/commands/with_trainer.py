@@ -15,8 +15,9 @@ from pytorch_lightning.loggers import TensorBoardLogger
 
 from rnn_layer.training import checkpoint_format
 from rnn_layer.training.checkpoints import Checkpoints
-from rnn_layer.training.commands import narration, options, settings, signals
+from rnn_layer.training.commands import options, settings, signals
 from rnn_layer.training.commands.interruptions import Interruptions
+from rnn_layer.training.commands.narration import Narrator
 from rnn_layer.training.commands.parsing import Parser, peek, source_for
 from rnn_layer.training.commands.usage import UsageError, command_line
 from rnn_layer.training.commands.with_model import restored
@@ -102,7 +103,7 @@ class Command(LightningCLI):
                 files = config.data.get("init_args", {}), saved.data
                 inputs = [each.get(name) for each in files for name in settings.FILES]
                 require_safe_output(config.output, path, *inputs)
-        elif self.command != "fit" or config.ckpt_path:
+        elif self.command != "fit":
             raise ValueError(f"{self.command} needs a trained model: give --ckpt_path")
 
     def _parse_ckpt_path(self) -> None:
@@ -142,7 +143,7 @@ class Command(LightningCLI):
         shows_bar = has_bar or sys.stdout.isatty() if shows_bar is None else shows_bar
         if shows_bar and not has_bar:
             callbacks.append(TQDMProgressBar(refresh_rate=25))
-        callbacks += [Reports(), narration.Narrator(), made.monitor]
+        callbacks += [Reports(), made.monitor]
         self.saver: Checkpoints | None = None
         self.interruptions: Interruptions | None = None
         if asked.enable_checkpointing is not False and not asked.fast_dev_run:
@@ -150,6 +151,9 @@ class Command(LightningCLI):
             self.saver = made.checkpoints
             self.interruptions = Interruptions(made.checkpoints, list(again.values()))
             callbacks += [self.saver, self.interruptions]
+        callbacks.append(
+            Narrator(self.saver, self.checkpoint["global_step"] if self.checkpoint else 0)
+        )
         if asked.logger in (None, True):
             # Its default also logs a made-up metric, which would be the first chart.
             keywords["logger"] = TensorBoardLogger(asked.default_root_dir, default_hp_metric=False)
@@ -163,7 +167,6 @@ class Command(LightningCLI):
         else:
             self.model = self.trained
         self.model.settings = self.settings
-        self.first_step = self.checkpoint["global_step"] if self.checkpoint else 0
         self.checkpoint = None
 
     # The commands
@@ -176,12 +179,8 @@ class Command(LightningCLI):
             good = (self.saver and self.saver.last_model_path) or arguments["ckpt_path"]
             sequel = f"The last good checkpoint is {good}" if good else "Nothing was saved"
             raise DivergedError(f"{error}. {sequel}") from None
-        if self.trainer.global_step == self.first_step:
-            raise ValueError("there is nothing to do: the trainer's limits allow no step")
-        if self.trainer.is_global_zero:
-            print(narration.conclusion(self.trainer, self.saver))
-            if self.interruptions and self.interruptions.received:
-                raise signals.Stopped(self.interruptions.received, " as the run ended")
+        if self.interruptions and self.interruptions.received and self.trainer.is_global_zero:
+            raise signals.Stopped(self.interruptions.received, " as the run ended")
 
     def _score(self, split: Split, run: Any, arguments: dict[str, Any]) -> None:
         run(**arguments | {"ckpt_path": None})  # the model has its weights

@@ -28,7 +28,7 @@ def _array(archive: zipfile.ZipFile, member: str, name: str) -> np.ndarray:
             if size <= memory():  # NumPy allocates whatever the header claims
                 file.seek(0)
                 return npy.read_array(file, allow_pickle=False)
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except (ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
         raise ValueError(f"{name} must be a plain array of numbers or strings ({error})") from None
     raise too_large(size, f"{name}, of shape {shape},")
 
