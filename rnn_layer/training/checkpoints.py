@@ -100,7 +100,10 @@ class Checkpoints(Checkpoint):
         # Lightning writes by way of the temporary folder, and a move between disks is not atomic.
         filesystem, inner = fsspec.url_to_fs(path)
         writes_here = trainer.is_global_zero and isinstance(filesystem, LocalFileSystem)
-        with replacing(inner) if writes_here else contextlib.nullcontext(path) as target:
+        safely = replacing(
+            inner, follow_link=False
+        )  # `ModelCheckpoint` may link last.ckpt to its own
+        with safely if writes_here else contextlib.nullcontext(path) as target:
             trainer.save_checkpoint(target, weights_only=False)
 
     def state_dict(self) -> dict[str, Any]:

@@ -13,13 +13,13 @@ def absolute(path: str | os.PathLike) -> str:
 
 
 @contextlib.contextmanager
-def replacing(path: str | Path) -> Iterator[Path]:
+def replacing(path: str | Path, follow_link: bool = True) -> Iterator[Path]:
     """A path to write to, which takes the place of `path` once it is whole and on the disk."""
     path = Path(path)
     if path.exists() and not path.is_file():  # a pipe or a device has no content to keep
         yield path
         return
-    path = path.resolve()
+    path = path.resolve() if follow_link else path
     partial = path.with_name(f"{path.name}.partial")
     try:
         yield partial

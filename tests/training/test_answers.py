@@ -96,8 +96,8 @@ def test_evaluation_follows_segment(command, monkeypatch):
     generator, lengths = np.random.default_rng(0), np.arange(60) % 11 + 1
     x, y = generator.normal(size=(60, 11, 2)), generator.integers(3, size=(60, 11))
     save_arrays("a.npz", x=x, y=y, lengths=lengths)
-    command("fit", SMALL_ARRAYS, "--trainer.max_steps 3 --model.segment 4")
-    whole = SequenceModel.load_from_checkpoint(checkpoint(), segment=None)
+    command("fit", SMALL_ARRAYS, "--trainer.max_steps 3")
+    whole = SequenceModel.load_from_checkpoint(checkpoint())
     expected = trainer().validate(whole, Arrays("a.npz"), verbose=False)[0]
     best = whole(x.transpose(1, 0, 2))[0].argmax(2).T.tolist()
 
@@ -105,8 +105,10 @@ def test_evaluation_follows_segment(command, monkeypatch):
     monkeypatch.setattr(
         ElmanNetwork, "forward", lambda net, x, **k: steps.append(len(x)) or forward(net, x, **k)
     )
-    assert printed_figures(command("validate", LAST)) == pytest.approx(expected)
-    command("predict", LAST, "--data.path a.npz")
+    assert printed_figures(command("validate", LAST, "--model.segment 4")) == pytest.approx(
+        expected
+    )
+    command("predict", LAST, "--data.path a.npz --model.segment 4")
     rows = [list(map(int, row.split())) for row in Path("predictions.tsv").read_text().splitlines()]
     assert rows == [row[:length] for row, length in zip(best, lengths, strict=True)]
     assert max(steps) == 4

@@ -182,6 +182,13 @@ def test_model_checkpoint(command):
     assert checkpoint().exists()
 
 
+def test_a_link_of_model_checkpoints_is_not_written_through(command):
+    saver = callback("ModelCheckpoint", save_last="link", every_n_train_steps=2, save_top_k=-1)
+    command(QUICK, "--trainer.max_steps 3", saver)
+    assert torch.load(checkpoint(name="epoch=0-step=2"))["global_step"] == 2
+    assert torch.load(checkpoint())["global_step"] == 3
+
+
 def test_csv_logger(command):
     run = f"fit {SMALL_TEXT} --trainer.max_steps 6 --trainer.log_every_n_steps 2"
     command(run)

@@ -1,5 +1,6 @@
-"""What `fit` tells its user: what it read, how it goes, and how good the result is."""
+"""What a command tells its user: what it read, how it goes, and how good the result is."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,42 +10,35 @@ from torch import Tensor
 from rnn_layer.training.checkpoints import Checkpoints
 from rnn_layer.training.commands.usage import command_line
 from rnn_layer.training.data.loader import Loader
+from rnn_layer.training.data.source import Split
 from rnn_layer.training.divergence import is_validating_a_fit
+
+Figures = dict[str, float]
 
 
 def _cell(name: str, value: float) -> str:
-    return (
-        f"{value:.2%}" if name == "accuracy" else f"{value:.4f}" if value < 1e6 else f"{value:.3e}"
-    )
+    return format(value, ".2%" if name == "accuracy" else ".4f" if value < 1e6 else ".3e")
+
+
+def _table(rows: dict[str, Figures], names: list[str]) -> list[str]:
+    cells = {"": [f"val/{name}" for name in names]}
+    for title, row in rows.items():
+        cells[title] = [_cell(name, row[name]) if name in row else "" for name in names]
+    width = max(map(len, cells))
+    return [title.ljust(width) + "".join(f"{x:>16}" for x in row) for title, row in cells.items()]
 
 
 def _targets(loader: Loader, count: int) -> Iterator[Tensor]:
     return (loader.batches.at(position).targets for position in range(count))
 
 
-def _figures(trainer: Any, saver: Checkpoints | None) -> list[str]:
-    """A table of the best and the last validation, and of a baseline on the same batches."""
-    module, step = trainer.lightning_module, trainer.global_step
-    if module.evaluation is None or not trainer.enable_validation:
-        return []
-    rows = {}
-    if saver is not None and saver.best and saver.best.get("step") != step:
-        since = f", at step {saver.best['step']:,}" if "step" in saver.best else ""
-        rows[f"best{since}"] = saver.best
-    rows[f"at step {step:,}"] = module.evaluation.figures
-    read = min(trainer.num_training_batches, step * trainer.accumulate_grad_batches)
-    name, figures = module.objective.baseline(
+def _baseline(trainer: Any) -> tuple[str, Figures]:
+    """On the batches that the model had."""
+    read = min(trainer.num_training_batches, trainer.global_step * trainer.accumulate_grad_batches)
+    return trainer.lightning_module.objective.baseline(
         _targets(trainer.train_dataloader, read),
         _targets(trainer.val_dataloaders, trainer.num_val_batches[0]),
     )
-    rows[f"baseline: {name}"] = figures
-    table = [["", *(f"val/{name}" for name in figures)]]
-    for title, row in rows.items():
-        table.append([title, *(_cell(name, row[name]) if name in row else "" for name in figures)])
-    width = max(map(len, rows))
-    return [
-        f"{title:<{width}}" + "".join(f"{cell:>16}" for cell in cells) for title, *cells in table
-    ]
 
 
 def _next_command(module: Any, source: Any, path: str) -> str:
@@ -56,44 +50,67 @@ def _next_command(module: Any, source: Any, path: str) -> str:
 
 
 class Narrator(Callback):
-    def __init__(self, saver: Checkpoints | None, first_step: int) -> None:
-        self.saver, self._first_step = saver, first_step
+    def __init__(self, saver: Checkpoints | None) -> None:
+        self.saver = saver
+        self._first_step: int | None = None
+        self._latest: Figures = {}  # the step and the figures of a validation, as `saver.best` is
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
         source, task = trainer.datamodule, module.task
-        splits = {"train": "Training"} | (
-            {"val": "Validation"} if trainer.enable_validation else {}
-        )
         lines = {"Source": task.source}
-        for split, title in splits.items():
-            lines[title] = f"{source.loader(split).batches.size}, from {source.describe(split)}"
+        for split, title in ("train", "Training"), ("val", "Validation"):
+            if split == "train" or trainer.enable_validation:
+                lines[title] = f"{source.loader(split).batches.size}, from {source.describe(split)}"
         weights = sum(parameter.numel() for parameter in module.parameters())
         lines |= {"Inputs": task.inputs, "Targets": task.objective}
         lines["Model"] = f"{weights:,} weights, on {trainer.strategy.root_device}"
         trainer.print("\n".join(f"{title + ':':<12}{text}" for title, text in lines.items()))
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
+        self._first_step = trainer.global_step
         if trainer.global_step:
             trainer.print(f"Resuming after step {trainer.global_step:,}")
 
     def on_validation_end(self, trainer: Any, module: Any) -> None:
-        if is_validating_a_fit(trainer) and trainer.progress_bar_callback is None:
-            figures = {
-                f"val/{name}": _cell(name, x) for name, x in module.evaluation.figures.items()
-            }
+        if trainer.state.fn == "validate":
+            self._say_what_was_scored(trainer, module, "val")
+        if not is_validating_a_fit(trainer):
+            return
+        figures = module.evaluation.figures
+        self._latest = {"step": trainer.global_step, **figures}
+        if trainer.progress_bar_callback is None:
+            cells = [f"val/{name} {_cell(name, value)}" for name, value in figures.items()]
             if (loss := trainer.callback_metrics.get("train/loss")) is not None:
-                figures = {"train/loss": _cell("loss", float(loss))} | figures
-            cells = ", ".join(f"{name} {cell}" for name, cell in figures.items())
-            trainer.print(f"Step {trainer.global_step:,} of {module.total_steps:,}: {cells}")
+                cells.insert(0, f"train/loss {_cell('loss', float(loss))}")
+            place = f"Step {trainer.global_step:,} of {module.total_steps:,}"
+            trainer.print(f"{place}: {', '.join(cells)}")
+
+    def on_test_end(self, trainer: Any, module: Any) -> None:
+        self._say_what_was_scored(trainer, module, "test")
+
+    def _say_what_was_scored(self, trainer: Any, module: Any, split: Split) -> None:
+        name = trainer.datamodule.describe(split)
+        if not math.isfinite(module.evaluation.figures["loss"]):
+            raise FloatingPointError(f"the network's state overflowed on {name}")
+        trainer.print(f"Scored {module.evaluation.targets:,} targets in {name}")
 
     def on_fit_end(self, trainer: Any, module: Any) -> None:
-        if trainer.global_step == self._first_step:
+        if self._first_step in (None, trainer.global_step):
             raise ValueError("there is nothing to do: the trainer's limits allow no step")
         if not trainer.is_global_zero:
             return
-        reasons = [each.stopping_reason_message for each in trainer.early_stopping_callbacks]
-        lines, saver = [f"Stopped early: {reason}" for reason in reasons if reason], self.saver
-        lines += _figures(trainer, saver)
+        stoppers = (
+            trainer.early_stopping_callbacks if trainer.global_step < module.total_steps else ()
+        )
+        reasons = filter(None, (stopper.stopping_reason_message for stopper in stoppers))
+        lines, saver = [f"Stopped early: {reason}" for reason in reasons], self.saver
+        if self._latest:
+            rows = {f"at step {self._latest['step']:,}": self._latest}
+            if saver is not None and saver.best != self._latest:
+                step = saver.best.get("step")  # format 1 does not say
+                rows = {f"best, at step {step:,}" if step else "best": saver.best} | rows
+            name, baseline = _baseline(trainer)
+            lines += _table(rows | {f"baseline: {name}": baseline}, list(baseline))
         paths = {"Best": saver.best_model_path, "Last": saver.last_model_path} if saver else {}
         lines += [f"{title} checkpoint: {path}" for title, path in paths.items() if path]
         if path := paths.get("Best") or paths.get("Last"):

@@ -7,8 +7,10 @@ from jsonargparse import Namespace
 
 from rnn_layer.training.commands import settings
 from rnn_layer.training.commands.parsing import SOURCES
+from rnn_layer.training.commands.usage import command_line
 from rnn_layer.training.data.decoding import is_utf8
 from rnn_layer.training.data.file_source import existing
+from rnn_layer.training.model import SequenceModel
 from rnn_layer.training.task import from_plain
 
 _log = logging.getLogger(__name__)
@@ -24,7 +26,8 @@ class Saved:
 
     def __init__(self, checkpoint: dict[str, Any], command: str) -> None:
         ours, self.command = checkpoint["rnn_layer"], command
-        self.model, self.settings = checkpoint["hyper_parameters"], ours["settings"]
+        self.settings = ours["settings"]
+        self.model = settings.accepted_by(SequenceModel, checkpoint["hyper_parameters"])
         self.task, origin = from_plain(ours["task"]), from_plain(ours["origin"])
         # A run from Python has no settings, but it knows its file.
         self.data = self.settings.get("data") or ({"path": origin.path} if origin else {})
@@ -33,7 +36,7 @@ class Saved:
     def defaults(self, given: dict[str, Any]) -> dict[str, Any]:
         """A configuration to parse before the command line, whose options are `given`."""
         trainer, data = settings.repeatable(self.trainer), self.data
-        defaults = {"model": dict(self.model)}
+        defaults = {"model": self.model}
         named = {name.rstrip("+").split(".")[1] for name in given if name.startswith("trainer.")}
         if self.command == "fit":
             replaced = {name for group in _GROUPS if named.intersection(group) for name in group}
@@ -52,6 +55,7 @@ class Saved:
     def require_same_model(self, config: Namespace) -> None:
         source = SOURCES.get(config.data.class_path.rpartition(".")[2])
         fixed = {f"model.{name}": value for name, value in self.model.items()}
+        fixed.pop("model.segment", None)  # which changes the memory, and no result
         if source is not None:
             source.require_kind(self.task)
             names = self.data.keys() & source.fixed_options
@@ -88,15 +92,18 @@ def set_length(trainer: Namespace) -> None:
             trainer.check_val_every_n_epoch = None  # count batches across epochs
 
 
-def limit_reached(checkpoint: dict[str, Any], trainer: Namespace) -> tuple[str, int] | None:
-    """The option that leaves a resumed run nothing to do, and how far the run has come in it."""
+def require_work(checkpoint: dict[str, Any], config: Namespace) -> None:
+    """Refuse to resume a run that cannot go on."""
+    path = config.ckpt_path
+    if "optimizer_states" not in checkpoint:
+        raise ValueError(f"{path} holds only weights, so its run cannot be resumed")
     loop = checkpoint["loops"]["fit_loop"]
     in_an_epoch = not loop["epoch_loop.batch_progress"]["is_last_batch"]
-    done = {
-        "max_steps": checkpoint["global_step"],
-        "max_epochs": loop["epoch_progress"]["current"]["started"] - in_an_epoch,
-    }
-    for name, count in done.items():
-        if trainer[name] not in (None, -1) and count >= trainer[name]:
-            return name, count
-    return None
+    epochs = loop["epoch_progress"]["current"]["started"] - in_an_epoch
+    for unit, done in ("steps", checkpoint["global_step"]), ("epochs", epochs):
+        if (limit := config.trainer[f"max_{unit}"]) not in (None, -1) and done >= limit:
+            more = command_line("fit", "--ckpt_path", path, f"--trainer.max_{unit}", 2 * done)
+            raise ValueError(
+                f"there is nothing to do: the run has finished {done:,} {unit}. To go on, raise "
+                f"the limit: {more}"
+            )

@@ -1,10 +1,12 @@
 """The options that a checkpoint carries, so that a later command can repeat them."""
 
+import inspect
 import json
 import re
 from typing import Any
 
-from jsonargparse import ArgumentParser, Namespace
+from jsonargparse import Namespace
+from pytorch_lightning import Trainer
 
 from rnn_layer.training.files import absolute
 
@@ -30,14 +32,9 @@ _FREE_TEXT = re.compile(r".*(path|_dir|name)|monitor|prefix|version")
 _NAMES_NO_CLASS = re.compile(r"[a-z0-9_:, -]*")
 
 
-def of_run(config: Namespace, parser: ArgumentParser) -> dict[str, Any]:
-    """Plain values, with absolute paths. Of the trainer's options, those that were changed."""
-    defaults = parser.get_defaults().trainer
-    trainer = {
-        name: value
-        for name, value in vars(config.trainer).items()
-        if name not in _NOT_REPEATED and (value != defaults[name] or name == "default_root_dir")
-    }
+def of_run(config: Namespace) -> dict[str, Any]:
+    """Plain values, with absolute paths."""
+    trainer = {k: v for k, v in vars(config.trainer).items() if k not in _NOT_REPEATED}
     groups = {"data": config.data.get("init_args", {}), "trainer": trainer}
     groups |= {name: config[name] for name in CALLBACKS}
     text = json.dumps(groups, default=lambda v: v.as_dict() if isinstance(v, Namespace) else str(v))
@@ -64,10 +61,15 @@ def _is_harmless(name: str, value: Any) -> bool:
     return not isinstance(value, str) or bool(is_text or _NAMES_NO_CLASS.fullmatch(value))
 
 
+def accepted_by(kind: type, options: dict[str, Any]) -> dict[str, Any]:
+    parameters = inspect.signature(kind).parameters
+    return {name: value for name, value in options.items() if name in parameters}
+
+
 def repeatable(saved: dict[str, Any]) -> dict[str, Any]:
     """Of the saved trainer options, those that are safe to repeat."""
     kept = {}
-    for name, value in saved.items():
+    for name, value in accepted_by(Trainer, saved).items():  # another Lightning may have saved them
         value = [v for v in value if _is_harmless(name, v)] if isinstance(value, list) else value
         if name not in _NOT_REPEATED and _is_harmless(name, value):
             kept[name] = value

@@ -11,10 +11,10 @@ from rnn_layer.training.model import SequenceModel
 from rnn_layer.training.sampling import generate
 
 
-def restored(checkpoint: dict[str, Any], path: str) -> SequenceModel:
+def restored(checkpoint: dict[str, Any], path: str, **changes: Any) -> SequenceModel:
     """The model of a checkpoint that `checkpoint_format.read` gave."""
     try:
-        model = SequenceModel(**checkpoint["hyper_parameters"])
+        model = SequenceModel(**checkpoint["hyper_parameters"] | changes)
         model.on_load_checkpoint(checkpoint)
         model.load_state_dict(checkpoint["state_dict"])
     except (TypeError, RuntimeError):

@@ -2,7 +2,6 @@
 
 import csv
 import json
-import math
 import sys
 import types
 from typing import Any, TextIO
@@ -19,9 +18,9 @@ from rnn_layer.training.commands import options, settings, signals
 from rnn_layer.training.commands.interruptions import Interruptions
 from rnn_layer.training.commands.narration import Narrator
 from rnn_layer.training.commands.parsing import Parser, peek, source_for
-from rnn_layer.training.commands.usage import UsageError, command_line
+from rnn_layer.training.commands.usage import UsageError
 from rnn_layer.training.commands.with_model import restored
-from rnn_layer.training.data.source import Source, Split
+from rnn_layer.training.data.source import Source
 from rnn_layer.training.divergence import DivergedError
 from rnn_layer.training.files import replacing, require_safe_output
 from rnn_layer.training.model import SequenceModel
@@ -53,7 +52,7 @@ class Command(LightningCLI):
 
     def __init__(self, command: str, arguments: list[str]) -> None:
         self.command, self.arguments = command, arguments
-        self.checkpoint: dict[str, Any] | None = None
+        self.trained: SequenceModel | None = None
         super().__init__(
             SequenceModel,
             Source,
@@ -63,6 +62,7 @@ class Command(LightningCLI):
             seed_everything_default=0,
             save_config_kwargs={"overwrite": True},
             trainer_defaults=TRAINER_DEFAULTS,
+            parser_class=Parser,
         )
 
     # Reading the options
@@ -71,7 +71,6 @@ class Command(LightningCLI):
         return {self.command: LightningCLI.subcommands()[self.command]}  # each is slow to describe
 
     def init_parser(self, **keywords: Any) -> Any:
-        self.parser_class = Parser
         return super().init_parser(command=self.command, **keywords)
 
     def add_arguments_to_parser(self, parser: Any) -> None:
@@ -84,52 +83,40 @@ class Command(LightningCLI):
         given, saved = peek(self.arguments), None
         defaults: dict[str, Any] = {"data": {"class_path": source_for(given.get("data.path"))}}
         if path := given.get("ckpt_path"):
-            self.checkpoint = checkpoint_format.read(str(path))
-            self.trained = restored(self.checkpoint, path)
-            saved = options.Saved(self.checkpoint, self.command)
+            checkpoint = checkpoint_format.read(str(path))
+            saved = options.Saved(checkpoint, self.command)
             defaults |= saved.defaults(given)
         own: Any = self._parser(self.command)
         with own.naming_mistakes(self.arguments, defaults["data"]["class_path"]):
             first = ["--config", json.dumps(defaults)]
             self.config = parser.parse_args([self.command, *first, *self.arguments])
         config = self.options = self.config[self.command]
+        options.set_length(config.trainer)
         if self.command != "predict" and config.output != PREDICTIONS:
             raise UsageError(f"{self.command} writes no --output; predict does")
-        if saved is not None:
-            saved.require_same_model(config)
+        if saved is None:
             if self.command != "fit":
-                saved.choose_file(config.data.get("init_args", Namespace()), given)
-            if self.command == "predict":
-                files = config.data.get("init_args", {}), saved.data
-                inputs = [each.get(name) for each in files for name in settings.FILES]
-                require_safe_output(config.output, path, *inputs)
-        elif self.command != "fit":
-            raise ValueError(f"{self.command} needs a trained model: give --ckpt_path")
+                raise ValueError(f"{self.command} needs a trained model: give --ckpt_path")
+            return
+        self.trained = restored(checkpoint, config.ckpt_path, segment=config.model.segment)
+        saved.require_same_model(config)
+        data = config.data.get("init_args", Namespace())
+        if self.command == "fit":
+            options.require_work(checkpoint, config)
+        else:
+            saved.choose_file(data, given)
+        if self.command == "predict":
+            inputs = [each.get(name) for each in (data, saved.data) for name in settings.FILES]
+            require_safe_output(config.output, config.ckpt_path, *inputs)
 
     def _parse_ckpt_path(self) -> None:
         """`parse_arguments` has read the checkpoint, with more care than Lightning would."""
 
     def before_instantiate_classes(self) -> None:
-        trainer = self.options.trainer
-        options.set_length(trainer)
         if self.command == "predict":
-            trainer.update(Namespace(devices=1, num_nodes=1, logger=False))
+            self.options.trainer.update(Namespace(devices=1, num_nodes=1, logger=False))
             self.save_config_callback = None
-        self.settings = settings.of_run(self.options, self._parser(self.command))
-        if self.command == "fit" and self.checkpoint is not None:
-            self._require_work(self.checkpoint)
-
-    def _require_work(self, checkpoint: dict[str, Any]) -> None:
-        path = self.options.ckpt_path
-        if "optimizer_states" not in checkpoint:
-            raise ValueError(f"{path} holds only weights, so its run cannot be resumed")
-        if reached := options.limit_reached(checkpoint, self.options.trainer):
-            name, count = reached
-            more = command_line("fit", "--ckpt_path", path, f"--trainer.{name}", 2 * count)
-            raise ValueError(
-                f"there is nothing to do: the run has finished {count:,} {name[4:]}. To go on, "
-                f"raise the limit: {more}"
-            )
+        self.settings = settings.of_run(self.options)
 
     # Making the trainer and the model
 
@@ -151,9 +138,7 @@ class Command(LightningCLI):
             self.saver = made.checkpoints
             self.interruptions = Interruptions(made.checkpoints, list(again.values()))
             callbacks += [self.saver, self.interruptions]
-        callbacks.append(
-            Narrator(self.saver, self.checkpoint["global_step"] if self.checkpoint else 0)
-        )
+        callbacks.append(Narrator(self.saver))
         if asked.logger in (None, True):
             # Its default also logs a made-up metric, which would be the first chart.
             keywords["logger"] = TensorBoardLogger(asked.default_root_dir, default_hp_metric=False)
@@ -162,12 +147,11 @@ class Command(LightningCLI):
         )
 
     def after_instantiate_classes(self) -> None:
-        if self.checkpoint is None:
+        if self.trained is None:
             self.model.build(self.datamodule.task)  # so that bad data leaves no folder of logs
         else:
             self.model = self.trained
         self.model.settings = self.settings
-        self.checkpoint = None
 
     # The commands
 
@@ -182,20 +166,15 @@ class Command(LightningCLI):
         if self.interruptions and self.interruptions.received and self.trainer.is_global_zero:
             raise signals.Stopped(self.interruptions.received, " as the run ended")
 
-    def _score(self, split: Split, run: Any, arguments: dict[str, Any]) -> None:
-        run(**arguments | {"ckpt_path": None})  # the model has its weights
-        evaluation, name = self.model.evaluation, self.datamodule.describe(split)
-        if evaluation is None:
-            raise ValueError("there is nothing to do: the trainer's limits allow no batch")
-        if not math.isfinite(evaluation.figures["loss"]):
-            raise FloatingPointError(f"the network's state overflowed on {name}")
-        self.trainer.print(f"Scored {evaluation.targets:,} targets in {name}")
-
     def validate(self, **arguments: Any) -> None:
-        self._score("val", self.trainer.validate, arguments)
+        self._score(self.trainer.validate, arguments)
 
     def test(self, **arguments: Any) -> None:
-        self._score("test", self.trainer.test, arguments)
+        self._score(self.trainer.test, arguments)
+
+    def _score(self, run: Any, arguments: dict[str, Any]) -> None:
+        if not run(**arguments | {"ckpt_path": None}):  # the model has its weights
+            raise ValueError("there is nothing to do: the trainer's limits allow no batch")
 
     def predict(self, **arguments: Any) -> None:
         output = self.options.output

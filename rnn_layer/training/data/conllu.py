@@ -10,7 +10,6 @@ from conllu.parser import DEFAULT_FIELDS, parse_line
 from rnn_layer.training.data.decoding import decoded, is_utf8
 from rnn_layer.training.data.examples import Examples, ExampleSource
 from rnn_layer.training.data.loader import Batches
-from rnn_layer.training.data.source import Split
 from rnn_layer.training.task import Batch, Task
 from rnn_layer.training.vocabulary import WordParts
 
@@ -91,12 +90,10 @@ class Conllu(ExampleSource):
     def learn_inputs(self, steps: np.ndarray) -> WordParts:
         return WordParts.learn(steps)
 
-    def batches(self, split: Split, task: Task, rows: int) -> Batches:
-        clean = super().batches(split, task, rows)
-        if split != "train" or not self.word_dropout:
+    def augmented(self, clean: Batches, x: np.ndarray, task: Task) -> Batches:
+        if not self.word_dropout:
             return clean
-        words = task.inputs.encode(self.part(split).steps)[:, 0]
-        counts = np.bincount(words, minlength=task.input_size)
+        counts = np.bincount(x[:, 0], minlength=task.input_size)
         chances = self.word_dropout / (self.word_dropout + counts)
 
         def dropped(position: int) -> Batch:

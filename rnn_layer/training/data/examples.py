@@ -146,7 +146,7 @@ class ExampleSource(FileSource[Examples]):
                 place = "each step" if per_step else "each sequence"
                 raise ValueError(f"{name} must have one label for {place}")
             targets = task.objective.encode(labels, name)
-        return padded_batches(
+        batches = padded_batches(
             x if x.dtype.kind == "f" else torch.from_numpy(x),
             torch.from_numpy(examples.lengths),
             torch.from_numpy(targets),
@@ -154,3 +154,8 @@ class ExampleSource(FileSource[Examples]):
             rows,
             self.seed if split == "train" else None,
         )
+        return self.augmented(batches, x, task) if split == "train" else batches
+
+    def augmented(self, clean: Batches, x: np.ndarray, task: Task) -> Batches:
+        """The training batches, with any noise that the source adds. `x` is all their steps."""
+        return clean

@@ -72,7 +72,7 @@ class Source(LightningDataModule):
         rows = self.batch_size * (ranks if split == "train" else 1)
         if (key := (split, rows, id(task))) not in self._batches:
             self._batches[key] = self.batches(split, task, rows)
-        restarts = split != "train" or bool(trainer and trainer.overfit_batches)
+        restarts = split != "train" or bool(getattr(trainer, "overfit_batches", 0))
         return Loader(self._batches[key], rank, ranks, restarts)
 
     def teardown(self, stage: str) -> None:
