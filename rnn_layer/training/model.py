@@ -16,7 +16,7 @@ from rnn_layer.training.data.source import Source
 from rnn_layer.training.divergence import Divergence
 from rnn_layer.training.limits import memory, too_large
 from rnn_layer.training.objectives import Evaluation, RunningText
-from rnn_layer.training.optimisation import OneCycle, TokenPool, adamw
+from rnn_layer.training.optimisation import OneCycle, TokenPool, adamw, gradients
 from rnn_layer.training.scaler import Scaler
 from rnn_layer.training.task import Batch, Origin, Task, from_plain, to_plain
 from rnn_layer.training.vocabulary import TextVocabulary
@@ -201,7 +201,7 @@ class SequenceModel(LightningModule):
     def on_after_backward(self) -> None:
         if not self._pool.is_full:
             return
-        loss, tokens = self._pool.settle(self.trainer, self._gradients())
+        loss, tokens = self._pool.settle(self)
         self.step_loss, self._norm = loss / max(1, tokens), None
         self._recent = self._recent[0] + loss, self._recent[1] + tokens
         step, every = self.global_step + 1, self.trainer.log_every_n_steps  # type: ignore[attr-defined]
@@ -212,13 +212,10 @@ class SequenceModel(LightningModule):
             for logger in self.loggers:
                 logger.log_metrics({"train/loss": mean, "train/learning_rate": rate}, step)
 
-    def _gradients(self) -> list[Tensor]:
-        return [parameter.grad for parameter in self.parameters() if parameter.grad is not None]
-
     def gradient_norm(self) -> Tensor:
         """Of this optimiser step, before clipping."""
         if self._norm is None:
-            self._norm = nn.utils.get_total_norm(self._gradients())
+            self._norm = nn.utils.get_total_norm(gradients(self))
         return self._norm
 
     def configure_gradient_clipping(

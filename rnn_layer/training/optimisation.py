@@ -14,6 +14,10 @@ def scales_loss(trainer: Trainer) -> bool:
     return trainer.scaler is not None
 
 
+def gradients(model: LightningModule) -> list[Tensor]:
+    return [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
+
+
 def adamw(model: LightningModule, rate: float, weight_decay: float) -> torch.optim.Optimizer:
     groups: list[dict[str, Any]] = [
         {"params": [p for p in model.parameters() if p.dim() > 1]},
@@ -67,15 +71,17 @@ class TokenPool:
         self.is_full = accumulated or trainer.is_last_batch
         return summed_loss / (POOLED_TOKENS if _batches(trainer) > 1 else max(1, tokens))
 
-    def settle(self, trainer: Trainer, gradients: list[Tensor]) -> tuple[float, float]:
+    def settle(self, model: LightningModule) -> tuple[float, float]:
         """Rescale the gradients of a full pool, empty it, and return its loss and its tokens."""
-        loss, tokens = self.loss, self.tokens
+        loss, tokens, trainer = self.loss, self.tokens, model.trainer
         self.loss = self.tokens = 0.0
         if trainer.world_size > 1:
-            own = torch.tensor([loss, tokens], dtype=torch.float64, device=gradients[0].device)
+            own = torch.tensor([loss, tokens], dtype=torch.float64, device=model.device)
             loss, tokens = trainer.strategy.reduce(own, reduce_op="sum").tolist()
         if _batches(trainer) > 1:
-            torch._foreach_mul_(gradients, POOLED_TOKENS * _batches(trainer) / max(1, tokens))
+            torch._foreach_mul_(
+                gradients(model), POOLED_TOKENS * _batches(trainer) / max(1, tokens)
+            )
         return loss, tokens
 
 
