@@ -12,7 +12,7 @@ from rnn_layer.training.task import Task, from_plain
 
 VERSION = 2
 _LIGHTNINGS = {"state_dict": dict, "hyper_parameters": dict, "global_step": int, "loops": dict}
-_OURS = {"task": dict, "origin": dict | None, "settings": dict, "ranks": list}
+_OURS = {"task": dict, "origin": dict | None, "settings": dict, "ranks": list, "metrics": dict}
 
 
 def _open(path: str | os.PathLike) -> Any:

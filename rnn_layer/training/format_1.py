@@ -30,15 +30,16 @@ def upgrade(checkpoint: dict[str, Any]) -> None:
     """To format 2, in place. The weights and the optimiser's state need no change."""
     ours = checkpoint["rnn_layer"]
     data = ours["settings"].get("data", {})  # only the command saved these
-    origin = Origin(data.get("path"), None, data.get("val_path") is None)
+    origin = Origin(data.get("path"), None, data.get("val_path") is None if data else None)
     ours |= {"format": 2, "task": to_plain(_task(**ours["task"])), "origin": to_plain(origin)}
+    ours["metrics"] = {}
     if saver := checkpoint.get("callbacks", {}).get("Checkpoints"):
         saver["best"] = {"loss": saver.pop("best_loss")}
         saver["validation"] = data or "unknown"  # the options must stand for the data
 
 
 def same_encoder(saved: Encoder, relearnt: Encoder) -> bool:
-    """What stands in for a fingerprint: other data would seldom teach the same encoder."""
+    """Other data would seldom teach the same encoder."""
     if isinstance(saved, Scaler) and isinstance(relearnt, Scaler) and len(saved) == len(relearnt):
         return np.allclose(relearnt.mean, saved.mean, 1e-12, 1e-9 * np.array(saved.std))
     return saved == relearnt

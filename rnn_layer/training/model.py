@@ -88,7 +88,7 @@ class SequenceModel(LightningModule):
         self.evaluation: Evaluation | None = None  # the latest
         self._training_state: Tensor | None = None
         self._evaluation_state: Tensor | None = None
-        self._resumed: list[dict[str, Any]] | None = None
+        self._resumed: dict[str, Any] | None = None
 
     def build(self, task: Task) -> None:
         """Make the network for a task. A trainer and a checkpoint both call this."""
@@ -175,7 +175,7 @@ class SequenceModel(LightningModule):
                 config.scheduler.aim(self.hparams.learning_rate, self.total_steps, self.global_step)
         self._pool, self._recent = TokenPool(), (0.0, 0.0)
         if self._resumed is not None:
-            self._restore_rank(self._resumed)
+            self._resume(self._resumed)
         elif self.global_rank:  # or every rank would draw the same dropout and noise
             torch.manual_seed(torch.initial_seed() + self.global_rank)
 
@@ -312,6 +312,7 @@ class SequenceModel(LightningModule):
             "origin": to_plain(self.origin),
             "settings": self.settings,
             "ranks": ranks,
+            "metrics": {name: x.cpu() for name, x in self.trainer.callback_metrics.items()},
         }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -332,10 +333,12 @@ class SequenceModel(LightningModule):
             )
         if self._source is not None:
             self._source.require_resumable(origin)
-        self._resumed = ours["ranks"]
+        self._resumed = ours
 
-    def _restore_rank(self, ranks: list[dict[str, Any]]) -> None:
-        own = ranks[self.global_rank]
+    def _resume(self, saved: dict[str, Any]) -> None:
+        # Early stopping may yet have to judge the validation after which the run was saved.
+        self.trainer.callback_metrics.update(saved["metrics"])
+        own = saved["ranks"][self.global_rank]
         self._training_state = None if own["state"] is None else own["state"].to(self.device)
         torch.set_rng_state(own["cpu_rng"])
         if own["cuda_rng"] is not None and self.device.type == "cuda":

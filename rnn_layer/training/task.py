@@ -49,7 +49,7 @@ class Origin:
 
     path: str | None
     fingerprint: str | None  # of its content; format 1 has none
-    held_out: bool  # a part of it was kept for validation
+    held_out: bool | None  # a part of it was kept for validation; format 1 may not say
 
 
 _KINDS = {

@@ -9,9 +9,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from rnn_layer.training import SequenceModel, generate
+from rnn_layer.training import Arrays, Checkpoints, SequenceModel, generate
 from tests.training.format_1.runs import HERE, RUNS, file_to_predict, write_data
-from tests.training.runs import checkpoint, printed_figures, weights
+from tests.training.runs import checkpoint, printed_figures, trainer, weights
 
 ANSWERS = torch.load(HERE / "answers.pt")
 
@@ -64,6 +64,28 @@ def test_its_training_file_is_known_without_a_fingerprint(command):
     assert "29 targets in other.npz" in command(*validate, "other.npz")
     with pytest.raises(SystemExit, match=r"features\.npz has changed"):
         command("fit", old("features"))
+
+
+def test_a_test_file_with_the_same_tokens_is_scored_whole(command):
+    Path("new.txt").write_text(Path("old.txt").read_text("utf-8") * 2, "utf-8")
+    assert "1,320 targets in new.txt" in command(
+        "test", old("characters"), "--data.test_path new.txt"
+    )
+
+
+@pytest.mark.parametrize("has_val_path", [False, True])
+def test_a_run_from_python_resumes_though_it_has_no_settings(has_val_path):
+    saved = torch.load(HERE / "features.ckpt")
+    saved["rnn_layer"]["settings"] = {}
+    if has_val_path:  # and so its scaling came from all the rows
+        arrays = np.load("features.npz")
+        steps = arrays["x"][np.arange(5) < arrays["lengths"][:, None]]
+        saved["rnn_layer"]["task"]["coding"]["mean"] = steps.mean(0).tolist()
+    torch.save(saved, "saved.ckpt")
+    resuming = trainer(max_steps=6, callbacks=[Checkpoints()], enable_checkpointing=True)
+    data = Arrays("features.npz", "features.npz" if has_val_path else None, batch_size=3)
+    resuming.fit(SequenceModel(**saved["hyper_parameters"]), data, ckpt_path="saved.ckpt")
+    assert resuming.global_step == 6
 
 
 @pytest.mark.parametrize(("options", "is_kept"), [("", True), ("--data.seed 1", False)])

@@ -128,6 +128,16 @@ def test_early_stopping(command, length):
     assert best["val/loss"] == min(losses)
 
 
+def test_early_stopping_survives_resuming(command):
+    save_arrays("a.npz", y=torch.randint(2, (60,)))
+    stopper = callback("EarlyStopping", monitor="val/loss", patience=5)
+    run = f"fit {SMALL_ARRAYS} {stopper} --model.learning_rate 0.5 --model.schedule constant"
+    command(run, "--trainer.max_epochs 500")
+    command(run, "--trainer.max_epochs 3")
+    command(f"fit --ckpt_path {checkpoint(1)} --trainer.max_epochs 500")
+    assert scalars("val/loss", 1) + scalars("val/loss", 2) == scalars("val/loss", 0)
+
+
 def history(hook):
     """A callback that keeps the recurrent weights at each call of a hook, and what it kept."""
     kept = []

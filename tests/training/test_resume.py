@@ -33,6 +33,10 @@ SWA = "pytorch_lightning.callbacks.StochasticWeightAveraging"
 RUNS = {
     "steps": f"{TWELVE_WINDOWS} --trainer.max_steps 27 --trainer.val_check_interval 4",
     "epochs": f"{TWELVE_WINDOWS} --trainer.max_epochs 3",
+    "early stopping": (
+        f"{TWELVE_WINDOWS} --trainer.max_epochs 3 --trainer.callbacks EarlyStopping "
+        "--trainer.callbacks.monitor val/loss"
+    ),
     "accumulation": (
         f"{TWELVE_WINDOWS} --trainer.max_steps 14 --trainer.accumulate_grad_batches 5 "
         "--trainer.val_check_interval 4"

@@ -95,19 +95,27 @@ class FileSource(Source, Generic[Content]):
         fingerprint = self._file("train").fingerprint
         return Origin(self._absolute("train"), fingerprint, self.holds_out("train"))
 
+    def _held_out_by(self, origin: Origin) -> bool:
+        return self.holds_out("train") if origin.held_out is None else origin.held_out
+
+    def _teaches_the_same(self, content: Content, origin: Origin) -> bool:
+        """What stands in for a fingerprint in format 1."""
+        try:
+            trained = self.divide(content, False, "") if self._held_out_by(origin) else content
+            relearnt = self.learn_from(trained)
+        except ValueError:  # nothing could have been trained on it
+            return False
+        return format_1.same_encoder(self._task_in_use.inputs, relearnt.inputs)
+
     def _was_trained_on(self, split: Split, origin: Origin) -> bool:
         content, fingerprint = self._file(split)
+        has_its_path = self._absolute(split) == (origin.path and absolute(origin.path))
         if origin.fingerprint is not None:
             same = fingerprint == origin.fingerprint
-        else:
-            try:
-                trained = self.divide(content, False, "") if origin.held_out else content
-                same = format_1.same_encoder(
-                    self._task_in_use.inputs, self.learn_from(trained).inputs
-                )
-            except ValueError:  # nothing could have been trained on it
-                same = False
-        if not same and self._absolute(split) == (origin.path and absolute(origin.path)):
+        else:  # a validation or test file may well have the same few tokens
+            is_claimed = has_its_path or self.location(split) == self.path
+            same = is_claimed and self._teaches_the_same(content, origin)
+        if has_its_path and not same:
             raise ValueError(
                 f"{self.file_name(split)} has changed since the model was trained on it, so its "
                 "examples can no longer be told from held-out ones: restore it, or start a new run"
@@ -120,14 +128,14 @@ class FileSource(Source, Generic[Content]):
         name = self.file_name("train")
         if not self._was_trained_on("train", origin):
             raise ValueError(f"{name} is not the data that this run began on: start a new run")
-        if self.holds_out("train") and not origin.held_out:
+        if self.holds_out("train") and not self._held_out_by(origin):
             raise ValueError(f"this run has trained on all of {name}: give --data.val_path")
 
     def holds_out(self, split: Split) -> bool:
         """Whether the split is only a part of its file."""
         origin = self._of_model("origin")
         if split in ("val", "test") and origin is not None:
-            return self._was_trained_on(split, origin) and origin.held_out
+            return self._was_trained_on(split, origin) and self._held_out_by(origin)
         return split in ("train", "val") and self.val_path is None
 
     def part(self, split: Split) -> Content:
