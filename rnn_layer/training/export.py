@@ -28,12 +28,11 @@ class _Graph(nn.Module):
         return self.model.run(x, second)[:1]
 
 
+@torch.no_grad()
 def export_onnx(model: SequenceModel, path: str | Path) -> None:
     """Write the model with T and B free. docs/training.md lists its inputs and metadata."""
     if not importlib.util.find_spec("onnxscript"):
         raise ValueError("export needs the onnx extra: pip install onnx onnxscript")
-    if model.hparams.leak != 1 or model.hparams.learn_leak:
-        raise ValueError("ONNX's RNN operator cannot express leak")
     task, free = model.task, torch.export.Dim.DYNAMIC
     assert task is not None
     model, encoder = model.float().eval(), task.inputs

@@ -9,7 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rnn_layer import ElmanNetwork
-from rnn_layer.kernels import reference
+from rnn_layer.dynamics import function_of
+from rnn_layer.equations import elman
+from rnn_layer.nn.stack import walk_layers
 from rnn_layer.training.limits import require_memory
 from rnn_layer.training.model import SequenceModel
 from rnn_layer.training.vocabulary import normalised
@@ -29,27 +31,23 @@ def _reader(network: Any) -> tuple[Callable[[int], Tensor], Tensor, Tensor]:
     recurrent: Any
     if isinstance(network, ElmanNetwork):
         recurrent, head = network, (network.weight_out, network.bias_out)
-        first_weight, deeper = _plain(network.weight_hh), []
-        drives = (_plain(network.weight_ih).T + _plain(network.bias_h)).contiguous()
+        layers = [[_plain(w) for w in (network.weight_ih, network.weight_hh, network.bias_h)]]
+        drives = (layers[0][0].T + layers[0][2]).contiguous()
     else:
         recurrent, head = network.rnn, (network.head.weight, network.head.bias)
-        (first_input, first_weight, *biases), *deeper = [
-            list(map(_plain, layer)) for layer in network.rnn.all_weights
-        ]
-        drives = F.linear(_plain(network.embedding.weight), first_input, biases[0] + biases[1])
-    leak = recurrent.effective_leak
+        layers = [[_plain(w) for w in (ih, hh, b + c)] for ih, hh, b, c in network.rnn.all_weights]
+        drives = F.linear(_plain(network.embedding.weight), layers[0][0], layers[0][2])
+    g, leak = function_of(recurrent.nonlinearity), recurrent.effective_leak
     leak = _plain(leak) if isinstance(leak, Tensor) else None if leak == 1 else leak
-    nonlinearity = recurrent.nonlinearity
-    states = [torch.zeros(len(first_weight))] * (1 + len(deeper))
+    states = [torch.zeros(drives.shape[1])] * len(layers)
 
-    def advance(layer: int, drive: Tensor, weight_hh: Tensor) -> Tensor:
-        states[layer], _ = reference.step(drive, weight_hh, states[layer], leak, nonlinearity)
-        return states[layer]
+    def advance(index: int, layer: list[Tensor], x: Any) -> tuple[Tensor, Tensor]:
+        drive = F.linear(x, layer[0], layer[2]) if index else drives[x]
+        h = elman.step(states[index], drive, layer[1], g, leak).h
+        return h, h
 
     def read(token: int) -> Tensor:
-        h = advance(0, drives[token], first_weight)
-        for layer, (weight_ih, weight_hh, bias_ih, bias_hh) in enumerate(deeper, 1):
-            h = advance(layer, F.linear(h, weight_ih, bias_ih + bias_hh), weight_hh)
+        h, states[:] = walk_layers(advance, layers, token)
         return h
 
     return read, _plain(head[0]), _plain(head[1])

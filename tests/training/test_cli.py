@@ -34,7 +34,7 @@ def onnx_session(command):
     }
 
 
-@pytest.mark.parametrize("options", ["", DEEP])
+@pytest.mark.parametrize("options", ["", DEEP, "--model.leak 0.7 --model.learn_leak true"])
 def test_text_from_fit_to_export(command, options):
     command("fit", SMALL_TEXT, options, "--trainer.max_steps 500 --model.learning_rate 0.02")
     (loss,), (perplexity,), (accuracy,) = (
@@ -173,7 +173,6 @@ def test_refusals_with_a_checkpoint(command):
     torch.save(newer, "newer.ckpt")
     for arguments, message in [
         (f"sample --ckpt_path {checkpoint()}", "only a model trained on Text"),
-        (f"export --ckpt_path {checkpoint()}", "cannot express leak"),
         (f"fit --ckpt_path {checkpoint()} --model.hidden_size 5", "hidden_size cannot change"),
         (f"test --ckpt_path {checkpoint()} --data Reber", "trained on SequentialXor"),
         ("test --ckpt_path newer.ckpt", "upgrade rnn-layer"),
