@@ -1,4 +1,4 @@
-"""Forward plus backward of `scan` in float32, beside the plain loop, JAX and torch's compiled scan."""
+"""Forward plus backward of `scan` in float32, beside the loop, JAX and torch's compiled scan."""
 
 import statistics
 import time
@@ -172,9 +172,8 @@ def beside_jax(compiles: bool) -> None:
             )
     timing.print_table(["step", "T, B, H", *(f"{name}, ms" for name in times), "× JAX"], rows)
     for is_batch, each in ratios.items():
-        print(
-            f"B {'>' if is_batch else '='} 1: {statistics.geometric_mean(each):.2f}× JAX, at worst {min(each):.2f}×"
-        )
+        mean, sign = statistics.geometric_mean(each), ">" if is_batch else "="
+        print(f"B {sign} 1: {mean:.2f}× JAX, at worst {min(each):.2f}×")
 
 
 def main() -> None:

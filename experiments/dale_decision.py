@@ -57,7 +57,7 @@ def report(rnn: RNN, head: SoftmaxHead, task: DelayedDecision) -> Figure:
     centre, components = visited.mean(0), torch.pca_lowrank(visited, 6)[2][:, :2]
     figure = Figure((11, 4), layout="constrained")
     weights, plane = figure.subplots(1, 2, width_ratios=(2, 3))
-    image = weights.imshow(rnn.weight_hh_l0, cmap="RdBu_r", vmin=-0.5, vmax=0.5)
+    image = weights.imshow(rnn.weight_hh_l0.numpy(), cmap="RdBu_r", vmin=-0.5, vmax=0.5)
     weights.set(title="Recurrent weights", xlabel="from unit", ylabel="to unit")
     figure.colorbar(image)
     for path, choice in zip(

@@ -66,7 +66,7 @@ def _estimated_radius(matrix: Tensor) -> float:
 
 
 def outer_eigenvalues(weight: Tensor) -> Tensor:
-    """All eigenvalues, on the CPU; or, for a large matrix, Arnoldi's estimates of the outer ones."""
+    """All eigenvalues; or, for a large matrix, Arnoldi's estimates of the outer ones."""
     weight = weight.float()
     if not weight.isfinite().all():
         return torch.empty(0, dtype=torch.complex64)
@@ -162,8 +162,8 @@ def fixed_points(
     [True]
 
     All guesses take Levenberg-Marquardt steps together. Those that end with a residual above
-    `tolerance` are dropped, so raise it to keep slow points too. For a step, the guesses are a carry,
-    x is one row of an x_t, and the residual is how far a step moves the carry.
+    `tolerance` are dropped, so raise it to keep slow points too. For a step, the guesses are a
+    carry, x is one row of an x_t, and the residual is how far a step moves the carry.
     """
     system = system_of(module, layer, guesses)
     h = system.states("guesses", guesses).clone()

@@ -20,7 +20,7 @@ Nonlinearity = str | Callable[[Tensor], Tensor]
 
 _CASTABLE = torch.float32, torch.bfloat16, torch.float16  # by autocast
 _REALS = *_CASTABLE, torch.float64
-_NUMBERS = float, int, numbers.Real  # the first two are quicker to test
+_NUMBERS: Any = float, int, numbers.Real  # the first two are quicker to test
 _INTEGERS = torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8
 
 

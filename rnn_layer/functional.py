@@ -215,7 +215,7 @@ def _linear_cross_entropy(
             f"features must have shape (..., {units}), but got {tuple(features.shape)}"
         )
     shape = features.shape[:-1]
-    checked = _head(precision, weight, bias, targets, shape, None, *options, class_weight)
+    checked = _head(precision, weight, bias, targets, shape, None, options, class_weight)
     rows = features if len(shape) == 1 else features.reshape(-1, units)
     (loss,) = LinearCrossEntropy.apply(head.scores(rows, checked, precision.backend))
     return (precision.summed(loss.view(shape) if options.reduction == "none" else loss),)
@@ -233,7 +233,7 @@ def _elman_cross_entropy(options: _Options, x: Tensor, *tensors: Any) -> tuple[T
     per_step = targets.dim() - targets.is_floating_point() > 1
     shape = x.shape[:2] if per_step else x.shape[1:2]
     real = layer.timeline.real(x.shape[0]) if per_step else layer.timeline.nonempty()
-    checked = _head(precision, weight_out, bias_out, targets, shape, real, *of_loss, class_weight)
+    checked = _head(precision, weight_out, bias_out, targets, shape, real, of_loss, class_weight)
 
     if shared.program is None:
         states, final = shared.run(layer)
@@ -324,9 +324,7 @@ def _head(
     targets: Tensor,
     shape: torch.Size,
     real: Tensor | None,
-    ignore_index: int,
-    reduction: str,
-    label_smoothing: float,
+    options: _Loss,
     class_weight: Tensor | None,
 ) -> Head:
     """Check, cast and flatten a head with one target for each place in `shape`."""
@@ -334,6 +332,7 @@ def _head(
         raise NotImplementedError(
             "the loss has no ONNX form: export the logits, by giving no targets"
         )
+    ignore_index, reduction, label_smoothing = options
     classes, dtype = weight.shape[0], sum_dtype(precision.working)
     if dtype.is_complex:
         raise TypeError(f"the loss needs real weights, but got {dtype}")

@@ -1,4 +1,4 @@
-"""A step on plain tensors, through all of time: in Python, as a node of an export, or in segments."""
+"""A step on plain tensors, through all of time: in Python, as an export's node, or in segments."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -65,13 +65,14 @@ def schema(record: Any, prefix: str = "") -> list[str]:
     ]
 
 
-def arguments(record: tuple[Any, ...]) -> list[Any]:
+def arguments(record: tuple[Any, ...], filler: Any = None) -> list[Any]:
+    """Each list ends with the filler, because AOTInductor turns an empty one into None."""
     found = []
     for value in record:
         if not isinstance(value, tuple):
             found.append(value)
         else:
-            found += [list(value)] if type(value) is tuple else arguments(value)
+            found += [[*value, filler]] if type(value) is tuple else arguments(value, filler)
     return found
 
 
@@ -83,7 +84,7 @@ def from_arguments(record: type[Record], values: Iterable[Any]) -> Record:
         if not isinstance(kind, str):
             return from_arguments(kind, rest)
         value = next(rest)
-        return tuple(value or ()) if kind == "Tensor[]" else value
+        return tuple(value[:-1]) if kind == "Tensor[]" else value
 
     return record(*(take(field.kind) for field in fields(record)))
 

@@ -1,4 +1,4 @@
-"""A module's layer, or a user's step, as a map of states (..., H): in float64, and without noise."""
+"""A module's layer, or a user's step, as a map of states (..., H), in float64 and without noise."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol

@@ -313,7 +313,8 @@ def watch(module: nn.Module | None, is_monitor: bool) -> Iterator[Trace]:
     if not hasattr(type(holder), "_trace"):
         kind = type(module)
         raise TypeError(
-            f"trace needs an RNN or ElmanNetwork of rnn_layer, but got {kind.__name__} of {kind.__module__}"
+            "trace needs an RNN or ElmanNetwork of rnn_layer, or for a scan no module, but got "
+            f"{kind.__name__} of {kind.__module__}"
         )
     # A trace inside another, such as a user's under BPTTMonitor, must not blind the outer one.
     outer, holder._trace = holder._trace, Trace(is_monitor)

@@ -8,7 +8,7 @@ from rnn_layer.programs.builder import Builder, Matrix
 
 
 def linear_scan(inputs, weight, initial, leak, after, before, backend, reverse, lengths, resets):
-    """y_t = inputs_t + (1 - leak) y + after_t ((before_t y) W), with y zero at resets, and Σ y_t."""
+    """y_t = inputs_t + (1 - leak) y + after_t ((before_t y) W), with resets, and Σ y_t."""
     builder, units = Builder(), inputs.shape[2]
     given = {"inputs": inputs, "after": after, "before": before}
     u, a, b = (builder.input("sequence", name, units) for name in given)

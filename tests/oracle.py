@@ -45,7 +45,8 @@ def scan(step, carry, xs=None, steps=None, lengths=None, reverse=False):
         following, y = step(carry, tree_map_only(torch.Tensor, lambda x, t=t: x[t], xs))
         if lengths is not None:
 
-            def choose(new, old, real=t < torch.as_tensor(lengths)):
+            def choose(new, old, t=t):
+                real = t < torch.as_tensor(lengths)
                 return torch.where(real.view(-1, *[1] * (new.dim() - 1)), new, old)
 
             following = tree_map(choose, following, carry)

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import rnn_layer
+from tests import oracle
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -17,6 +18,8 @@ MODULES = [
     "rnn_layer.analysis",
     "rnn_layer.functional",
     "rnn_layer.kernels",
+    "rnn_layer.scanning",
+    "rnn_layer.tracing",
     *(module.name for module in pkgutil.iter_modules(rnn_layer.nn.__path__, "rnn_layer.nn.")),
 ]
 
@@ -54,3 +57,31 @@ def test_every_public_name_is_in_an_example():
 def test_links(page):
     targets = re.findall(r"\]\((?!https:)([^)#]+)", page.read_text("utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_textbook_function_passes_gradcheck_and_is_the_library(backend, float64):
+    names = {}
+    exec(examples(ROOT / "docs/derivation.md")[0], names)
+    net, targets = rnn_layer.ElmanNetwork(3, 5, 4, reduction="sum"), torch.randint(4, (7,))
+    leaves, y = [torch.randn(7, 3, requires_grad=True), *net.parameters()], torch.eye(4)[targets]
+
+    def textbook(x, *weights):
+        return names["Elman"].apply(x, y, *weights)
+
+    assert torch.autograd.gradcheck(textbook, leaves)
+    ours, _ = net(leaves[0][:, None], targets[:, None])
+    oracle.assert_same_values_and_gradients([ours], [textbook(*leaves)], leaves)
+
+
+def test_the_worked_example():
+    page = (ROOT / "docs/derivation.md").read_text("utf-8")
+    table = [[float(cell) for cell in row.split("|")] for row in re.findall(r"^\| [12] \|(.*)\|$", page, re.M)]
+    net = rnn_layer.ElmanNetwork(1, 1, 2, reduction="sum")
+    torch.nn.utils.vector_to_parameters(torch.tensor([1, 0.5, 0, 1, -1, 0, 0]), net.parameters())
+    x = torch.tensor([[[1.0]], [[0.0]]], requires_grad=True)
+    with rnn_layer.trace(net) as seen:
+        net(x, torch.tensor([[0], [1]]))[0].backward()
+    a, total, delta = seen.states.flatten(), seen.state_grads.flatten(), x.grad.flatten()
+    y_hat = net(x)[0].softmax(-1)[:, 0, 0]
+    own = 2 * (y_hat - torch.tensor([1, 0]))
+    oracle.near(torch.stack([a.atanh(), a, y_hat, own, total - own, total, 1 - a * a, delta], 1), table, 5e-4)

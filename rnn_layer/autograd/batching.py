@@ -15,7 +15,7 @@ Run = Callable[[Any], Sequence[Tensor]]
 def vmap(
     run: Run, call: Any, dims: Sequence[int | None], size: int, row_axes: Sequence[int]
 ) -> tuple[list[Tensor], list[int]]:
-    """The outputs and the axis of the batch in each. `dims` has one for each of the call's leaves."""
+    """The outputs, and the batch's axis in each. `dims` goes with the call's leaves."""
     described = list(zip(records.leaves(call), dims, records.leaf_axes(call), strict=True))
     if any(dim is not None and "B" not in axes.letters.upper() for _, dim, axes in described):  # type: ignore[union-attr]
         runs = [

@@ -81,8 +81,8 @@ class TimeLoop(Rule, name="time_loop"):
             if name[0] == "matrix":  # as in equation (9), and in the matrix's own layout
                 k, transposed, operand = name[1]
                 flips = loop.matrices[k].stride(0) < loop.matrices[k].stride(1)
-                sides = (delta, given[operand]) if flips != transposed else (given[operand], delta)
-                matrices[k] = on.kernels.outer(*sides, real, matrices[k])
+                left, right = (given[operand], delta)[:: -1 if flips != transposed else 1]
+                matrices[k] = on.kernels.outer(left, right, real, matrices[k])
         for k, matrix in enumerate(loop.matrices):
             if matrices[k] is not None and matrix.stride(0) < matrix.stride(1):
                 matrices[k] = matrices[k].T

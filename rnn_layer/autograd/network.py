@@ -37,7 +37,7 @@ class ElmanCrossEntropy(Rule, name="elman_segments"):
             softmax.formed(rest[count:], network.head_needs(on.needs)) if rest[count:] else None
         )
         kept = Kept(factor, ends, rest[:count], unscaled)
-        return network.backward(on.kernels, call, kept, *grads, *on[1:])  # type: ignore[call-arg, arg-type]
+        return network.backward(on.kernels, call, kept, grads[0], grads[1], *on[1:])
 
     @staticmethod
     def composed(call: Network, route: Route, observer: Any) -> list[Tensor] | None:

@@ -31,9 +31,10 @@ class Recurrence(Rule, name="recurrence"):
     @staticmethod
     def backward(on: Setting, layer: Layer, outputs: Sequence[Tensor], grads: Grads) -> Layer:
         outputs = outputs[:2] if on.is_followed else outputs  # the others have no history
+        (grad_states, grad_final), is_observed = grads, on.observer is not None
         found, totals = bptt.backward(
-            on.kernels, layer, outputs, *grads, on.needs, bool(on.observer)
-        )  # type: ignore[call-arg, arg-type]
+            on.kernels, layer, outputs, grad_states, grad_final, on.needs, is_observed
+        )
         if totals is not None:
             on.observer.saw_backward(0, totals)
         return found

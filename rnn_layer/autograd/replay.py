@@ -26,7 +26,7 @@ MOST_KEYS, MOST_PLANS = 512, 8
 
 Function = Callable[..., Sequence[Tensor]]
 
-_top_hooks = torch._C._autograd._top_saved_tensors_default_hooks  # type: ignore[attr-defined]
+_top_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
 
 class _Plans(list["_Plan"]):
@@ -130,7 +130,7 @@ class _Plan:
             yield
 
     def _write(self, tensors: Sequence[Tensor], grads: Sequence[Any] | None) -> tuple[Any, Script]:
-        """The script of the forward pass; or, given the results' gradients, of the backward pass."""
+        """The script of forward; or, given the results' gradients, of backward."""
         script, saved = Script(), dict[int, None]()
         inputs = [
             _twin(tensor).requires_grad_(need)
@@ -241,4 +241,4 @@ class Replayed(torch.autograd.Function):
 
 _backward = routing.hidden_from_dynamo(_Plan.backward)
 # What `Function.apply` adds is for transforms, which the guards have ruled out.
-_apply = super(torch.autograd.Function, Replayed).apply  # type: ignore[misc]
+_apply = super(torch.autograd.Function, Replayed).apply

@@ -93,7 +93,7 @@ class Rule:
             if (results := cls.composed(call, route, observer)) is not None:
                 return results[:count]
             if route is Route.OPERATOR:
-                return cls._operator(*records.arguments(call))[:count]
+                return cls._operator(*_arguments(call))[:count]
             if route is not Route.DIRECT:
                 return cls._transformed.apply(_Shape(call), *values)[:count]
             if routing.any_wanted(values):
@@ -113,6 +113,11 @@ def _load(call: Any) -> Kernels:
     while not isinstance(first, Tensor):
         first = first[0] if isinstance(first, tuple) else call.frame
     return kernels.load(call.backend, first.device)
+
+
+def _arguments(call: Any) -> list[Any]:
+    first = next(value for value in records.leaves(call) if isinstance(value, Tensor))
+    return records.arguments(call, torch.empty(0, device=first.device))
 
 
 class _Shape:
@@ -153,7 +158,7 @@ def _differentiate(
     needs, grads = records.refilled(call, iter(flags)), grads[: rule.count_results(call)]
     route = routing.backward_route((*outputs, *grads))
     if route is Route.OPERATOR and all(output is not None for output in outputs):
-        found = iter(rule._backward_operator(*records.arguments(call), outputs, grads, flags))
+        found = iter(rule._backward_operator(*_arguments(call), outputs, grads, flags))
         return [next(found) if flag else None for flag in flags]
     if route is Route.DIRECT:
         on = Setting(_load(call), needs, observer, False, routing.frees_graph())
@@ -194,7 +199,7 @@ class _Transformed(torch.autograd.Function):
     def forward(cls, shape: _Shape, *values: Any) -> Any:
         call = shape.filled(values)
         if routing.is_watched(values):
-            return tuple(cls.rule._operator(*records.arguments(call)))
+            return tuple(cls.rule._operator(*_arguments(call)))
         return tuple(cls.rule.forward(Setting(_load(call)), call))
 
     @classmethod
@@ -279,7 +284,7 @@ def _operators(rule: type[Rule]) -> tuple[Any, Any]:
 
     def vmap(info: Any, dims: Any, *arguments: Any) -> Any:
         def run(call: Any) -> Sequence[Tensor]:
-            return operator(*records.arguments(call))
+            return operator(*_arguments(call))
 
         call = read(arguments)
         return batching.vmap(

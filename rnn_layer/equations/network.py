@@ -105,8 +105,8 @@ def backward(
 ) -> Network:
     if is_followed:  # what was kept has no history, so compute it again with one
         network = network._replace(segment=None)
-        outputs = bptt.forward(kernels, network.layer.keeping(True, needs.layer.leak))
-        kept = Kept(kept.factor, outputs[1].unsqueeze(0), outputs)
+        again = bptt.forward(kernels, network.layer.keeping(True, needs.layer.leak))
+        kept = Kept(kept.factor, again[1].unsqueeze(0), again)
     wanted, dtype = head_needs(needs), network.layer.weight_hh.dtype
     of_head, of_layer = needs.head, needs.layer
 
@@ -149,7 +149,7 @@ def backward(
             return needs._replace(layer=grads, head=of_head)
         grad_final = grads.initial
         grad_x.append(grads.x)
-        shared = records.leaves(grads._replace(x=False, initial=False))
+        shared = records.leaves(grads._replace(x=needs.layer.x, initial=None))
         of_layer = records.refilled(of_layer, map(_add, records.leaves(of_layer), shared))
     if wanted.features:
         of_layer = of_layer._replace(x=needs.layer.x and joined(grad_x[::-1]), initial=grad_final)

@@ -97,10 +97,9 @@ def forward(
     if is_noisy:
         normal = noise.normal(builder.add("uniform", units, (), NOISE_COUNTERS))
         drive = drive + builder.input("constant", "noise_std", 1) * normal
+    g: Any = functools.partial(_g, nonlinearity)
     state: Any = builder.input("carry", 0, units)
-    h, s, a, p = elman.step(
-        state, drive, weight_hh, functools.partial(_g, nonlinearity), leak, reset
-    )
+    h, s, a, p = elman.step(state, drive, weight_hh, g, leak, reset)
     outputs: dict[str, Any] = {"h": h}
     if keeps_slope:
         outputs["kept"] = a if has_slope_by_hand(nonlinearity) else s

@@ -137,7 +137,7 @@ def _recorded(
     mass = y.mass and builder.input(y.mass, "mass", 1)
     spread = y.spread and builder.input(y.spread, "spread", classes)
     loss, dz = cross_entropy(z, Targets(y.ids, mass, spread))
-    dz = flush(dz * builder.input("sequence", "scale", 1) if scales else dz)  # type: ignore[operator]
+    dz = flush(dz * builder.input("sequence", "scale", 1) if scales else dz)
     outputs: dict[str, Any] = {"loss": loss, "dz": dz, "features": through_head(dz, weight)}  # type: ignore[arg-type]
     wanted = {"loss": True, "dz": needs.weight, "features": needs.features}
     sums = {"bias": dz} if needs.bias else {}

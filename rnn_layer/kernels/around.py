@@ -1,4 +1,4 @@
-"""The products that a program can have done before and after its time loop, for all steps at once."""
+"""What a program can have done before and after its time loop, for all steps at once."""
 
 from collections.abc import Callable
 from typing import Any

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import _empty_strided_cpu
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 LARGE_BYTES = 2 << 20
+_empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 _ALLOCATIONS = "empty", "new_empty", "empty_like", "empty_strided", "new_empty_strided"
 
 
@@ -169,7 +169,7 @@ class Script(TorchDispatchMode):
         pointers: Sequence[tuple[int, Tensor | None]],
         alive: Any,
     ) -> None:
-        """`run(words, alive)` is a launch. Some words point into tensors, or, with None, into `words`."""
+        """`run(words, alive)` launches. Words point into tensors or, with None, into `words`."""
         reads, steps = set(), [f"words = {self._name(words[:])}[:]"]
         for place, tensor in pointers:
             if tensor is None:
@@ -190,7 +190,7 @@ class Script(TorchDispatchMode):
     ) -> Callable[..., tuple[Any, ...]]:
         """From the lines since the last call: a function of some roots, which returns the results,
         none as a view, and then the roots that are `kept`. `allocate` makes the large tensors."""
-        live, shapes, returned = set(kept), {}, []
+        live, shapes, returned = set(kept), dict[int, Tensor](), []
         for result in results:
             n = -1 if result is None else self.root_of(result)
             fills = (
@@ -219,7 +219,8 @@ class Script(TorchDispatchMode):
             if not text:
                 like = shapes.get(makes[0], self._roots[makes[0]])
                 make = _empty_strided_cpu if like.nbytes < LARGE_BYTES or not allocate else allocate
-                text = f"v{makes[0]} = {self._name(make)}({tuple(like.shape)}, {like.stride()}, {self._name(like.dtype)})"
+                layout = f"{tuple(like.shape)}, {like.stride()}, {self._name(like.dtype)}"
+                text = f"v{makes[0]} = {self._name(make)}({layout})"
             body += [f"del {', '.join(f'v{n}' for n in reads - live)}"] if reads - live else []
             body.append(text)
             live |= reads

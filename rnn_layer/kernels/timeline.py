@@ -58,7 +58,8 @@ class Timeline(NamedTuple):
         """(T, B): the step starts from a state of zeros, because of a reset."""
         if self.resets is None or not self.reverse:
             return self.resets
-        return F.pad(both(self.real(self.resets.shape[0]), self.resets)[1:], (0, 0, 0, 1))  # type: ignore[index]
+        real = self.real(self.resets.shape[0])
+        return F.pad((self.resets if real is None else self.resets & real)[1:], (0, 0, 0, 1))
 
     def linked(self, steps: int) -> Tensor | None:
         """(T - 1, B): a state passes between steps t and t + 1."""
@@ -96,7 +97,7 @@ def walk(
     steps: int,
     timeline: Timeline,
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """The plain loop. `advance(t, carries)` gives the next carries and outputs, which are stacked."""
+    """The plain loop. `advance(t, carries)` gives the next carries, and outputs to stack."""
     real = timeline.real(steps)
     results: list[Sequence[Tensor]] = [()] * steps
     for t in reversed(range(steps)) if timeline.reverse else range(steps):

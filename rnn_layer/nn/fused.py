@@ -1,4 +1,4 @@
-"""Off the CPU, a plain tanh or ReLU layer runs on stock's fused operator: cuDNN, where there is one."""
+"""Off the CPU, a plain tanh or ReLU layer runs on stock's fused operator, such as cuDNN's."""
 
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace

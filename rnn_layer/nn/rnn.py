@@ -77,7 +77,7 @@ class RNN(Recurrent, nn.RNNBase):
         if fused.has_operator(self.nonlinearity) and all(type(w) is nn.Parameter for w in weights):
             fused.flatten(Stack(*self._read()[0]), weights)
 
-    # The base class caches this list. A parametrized weight in it would go stale, and stop deepcopy.
+    # The base class caches this list, where a parametrized weight goes stale and stops deepcopy.
     @property
     def _flat_weights(self) -> list[Tensor]:  # type: ignore[override]
         return [getattr(self, name) for name in self._flat_weights_names]
@@ -87,7 +87,7 @@ class RNN(Recurrent, nn.RNNBase):
 
     __setattr__ = nn.Module.__setattr__  # type: ignore[assignment]
     __getstate__ = nn.Module.__getstate__
-    __setstate__ = nn.Module.__setstate__  # type: ignore[assignment]
+    __setstate__ = nn.Module.__setstate__
     _replicate_for_data_parallel = nn.Module._replicate_for_data_parallel
 
     def extra_repr(self) -> str:
@@ -135,7 +135,7 @@ class RNN(Recurrent, nn.RNNBase):
             if lengths is not None or resets is not None:
                 raise ValueError("lengths and resets cannot be given with a PackedSequence")
             return Stack(*options).packed(input, hx, leak, *weights, trace=trace)
-        tensors = input, hx, lengths, resets, leak, *weights
+        tensors: Any = input, hx, lengths, resets, leak, *weights
         if trace is None and is_fixed(self.nonlinearity):
             return replay.call(_dense, options, tensors)
         return Stack(*options).dense(*tensors, trace=trace)

@@ -51,7 +51,7 @@ def _active(program: Program, wanted: Collection[Name]) -> set[int]:
 
 def _templates(nodes: Sequence[Node]) -> set[int]:
     """The nodes that only spell out a function's backward."""
-    found = set()
+    found: set[int] = set()
     for i, node in enumerate(nodes):
         if node.op == "hole" or (node.op != "function" and found.intersection(node.arguments)):
             found.add(i)
@@ -261,8 +261,8 @@ def backward(
                 operand = _operand_name(program, node.arguments[0])
                 outputs["matrix", (*node.detail, operand), i] = grad
             pulled = _pull_back(node, grad, values[i], [values[a] for a in node.arguments])
-            for source, piece in zip(_sources(node), pulled, strict=True):
-                pieces[source].append(piece)
+            for argument, piece in zip(_sources(node), pulled, strict=True):
+                pieces[argument].append(piece)
     return builder.finish(carries, outputs, totals)
 
 

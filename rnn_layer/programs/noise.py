@@ -50,7 +50,8 @@ def _quantile_series() -> list[float]:
         x = math.sqrt(-math.expm1(-(place + 1) / 2 * _WIDEST))
         return statistics.NormalDist().inv_cdf((1 + x) / 2) / x
 
-    series = chebyshev.chebinterpolate(lambda places: list(map(ratio, places)), 10)
+    places = chebyshev.chebpts1(11)
+    series = chebyshev.chebfit(places, list(map(ratio, places)), 10)
     return [round(float(c), 9) for c in chebyshev.cheb2poly(series)]
 
 
@@ -61,4 +62,7 @@ def normal(uniform: Any) -> Any:
     """
     x = 2 * uniform - 1
     place = torch.log((1 - x) * (1 + x)) * (-2 / _WIDEST) - 1
-    return x * functools.reduce(lambda total, c: total * place + c, _quantile_series()[::-1])
+    total: Any = _quantile_series()[-1]
+    for coefficient in _quantile_series()[-2::-1]:
+        total = total * place + coefficient
+    return x * total

@@ -127,8 +127,8 @@ def _nan_to_num(x: Value, nan: Value, posinf: Value, neginf: Value) -> Value:
     return _is_nan(x).select(0 if nan is None else nan, x)
 
 
-_SAME_NAME = """mul neg abs fmod sqrt exp expm1 log log1p sin cos asin acos atan2 erf tanh sigmoid relu floor
-    trunc round lt le eq ne"""
+_SAME_NAME = """mul neg abs fmod sqrt exp expm1 log log1p sin cos asin acos atan2 erf tanh sigmoid
+    relu floor trunc round lt le eq ne"""
 
 ELEMENTWISE: dict[str, Callable[..., Value]] = {
     **{op: _primitive(op) for op in _SAME_NAME.split()},

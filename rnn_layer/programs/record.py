@@ -135,7 +135,7 @@ def _set_apart(transformed: bool, differentiable: bool) -> Iterator[None]:
         if torch.is_grad_enabled() != differentiable:
             stack.enter_context(torch.set_grad_enabled(differentiable))
         # A checkpoint counts what is saved, and a first call is recorded more often than a second.
-        if torch._C._autograd._top_saved_tensors_default_hooks(False):  # type: ignore[attr-defined]
+        if torch._C._autograd._top_saved_tensors_default_hooks(False):
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_detached, _detached))
         yield
 

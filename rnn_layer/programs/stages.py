@@ -189,7 +189,7 @@ def serves_only_carries(program: Program, node: int) -> bool:
 
 
 def overwrites(program: Program, found: list[Transfer | Sweep]) -> dict[int, int]:
-    """For some outputs, a sequence whose memory they could take: they are written after it is read."""
+    """For some outputs, a sequence whose memory they may take, since it is read before."""
     last_read: dict[int, float] = {}
     written = {}
     for place, stage in enumerate(found):

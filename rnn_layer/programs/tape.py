@@ -5,6 +5,7 @@ tape holds no tensor and no number, so equal tapes share one translation.
 """
 
 import functools
+import re
 import sys
 import weakref
 from collections.abc import Iterator
@@ -69,37 +70,9 @@ class Backward(NamedTuple):
     only_once: bool
 
 
-DRAWS = [
-    "randn",
-    "randn_like",
-    "rand",
-    "rand_like",
-    "normal",
-    "bernoulli",
-    "uniform",
-    "exponential",
-]
-_READ_NO_VALUE = [
-    "zeros_like",
-    "ones_like",
-    "full_like",
-    "empty_like",
-    "new_zeros",
-    "new_ones",
-    "new_full",
-    "new_empty",
-    "new_empty_strided",
-]
-_OTHER_VIEWS = [
-    "_unsafe_view",
-    "unsafe_split",
-    "unsafe_split_with_sizes",
-    "squeeze_",
-    "unsqueeze_",
-    "t_",
-    "transpose_",
-    "detach_",
-]
+DRAWS = "randn", "randn_like", "rand", "rand_like", "normal", "bernoulli", "uniform", "exponential"
+_READS_NO_VALUE = re.compile("(zeros|ones|full|empty)_like|new_(zeros|ones|full|empty).*")
+_OTHER_VIEWS = re.compile("_unsafe_view|unsafe_split.*|(squeeze|unsqueeze|t|transpose|detach)_")
 _NUMBER_TYPES = "number", "Tensor", "float"
 
 
@@ -125,10 +98,10 @@ def _facts(operator: Any) -> _Facts:
     }
     return _Facts(
         operator.__name__ if operator.namespace == "aten" else str(operator),
-        (operator.is_view and name != "lift_fresh") or name in _OTHER_VIEWS,
+        (operator.is_view and name != "lift_fresh") or bool(_OTHER_VIEWS.fullmatch(name)),
         schema.is_mutable,
         torch.Tag.nondeterministic_seeded in operator.tags,
-        name not in _READ_NO_VALUE,
+        not _READS_NO_VALUE.fullmatch(name),
         frozenset(numbers),
     )
 
@@ -144,7 +117,7 @@ def _tensors(values: Any) -> list[Tensor]:
 
 
 def _storage(tensor: Tensor) -> int:
-    return torch._C._storage_address(tensor) if torch._C._has_storage(tensor) else id(tensor)
+    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else id(tensor)
 
 
 _LIBRARIES = str(Path(torch.__file__).parent), str(Path(__file__).parents[1])
@@ -216,9 +189,10 @@ class Recorder(TorchDispatchMode):
 
     def place(self, tensor: Tensor) -> int | None:
         node = tensor.grad_fn
-        if isinstance(node, BackwardCFunction) and node._sequence_nr() >= self._first_node:  # type: ignore[attr-defined]
+        if isinstance(node, BackwardCFunction) and node._sequence_nr() >= self._first_node:
             return self._place_of_result(tensor, node)
-        return self._renamed.get(id(tensor), self._places.get(_storage(tensor)))
+        place = self._renamed.get(id(tensor))
+        return self._places.get(_storage(tensor)) if place is None else place
 
     def _place_of_result(self, tensor: Tensor, node: Any) -> int | None:
         """A Function leaves no trace but its node, so it is noticed when its result is used."""
@@ -292,12 +266,12 @@ class Recorder(TorchDispatchMode):
             result = args[0].fill_(0.5) if facts.writes else _undrawn(args, kwargs, tensors)
         else:
             result = operator(*args, **kwargs)
-        first, *others = _tensors([result]) or [None]
-        made = None if first is None or facts.writes else self.add_own(first)
+        results = _tensors([result])
+        made = self.add_own(results[0]) if results and not facts.writes else None
         self.note(
             Entry(facts.name, arguments, options, made, facts.writes, torch.is_grad_enabled())
         )
-        for other in others:  # it gets no value, so a step that reads it is refused
+        for other in results[1:]:  # it gets no value, so a step that reads it is refused
             self.add_own(other)
         return result
 

@@ -151,7 +151,7 @@ def test_changes_between_calls_are_noticed():
         lambda: x.set_(x.transpose(0, 2).contiguous().transpose(0, 2)),
     ]:
         change()
-        case = lambda: rnn(x), [p for p in rnn.parameters() if p.requires_grad]  # noqa: E731
+        case = lambda: rnn(x), [p for p in rnn.parameters() if p.requires_grad]
         with use_backend("numba"):
             expected = results(*case, 0)
         for _ in range(3):

@@ -14,9 +14,9 @@ from tests.scan.compare import assert_scan_is_the_loop, leaves
 
 pytestmark = pytest.mark.usefixtures("in_kernels")
 
-OF_TORCH = """neg abs sign sgn floor ceil round trunc frac sqrt rsqrt reciprocal square exp exp2 expm1
-    log log2 log10 log1p logit sin cos tan asin acos atan sinh cosh tanh asinh atanh erf sigmoid
-    isnan isinf isfinite logical_not nan_to_num"""
+OF_TORCH = """neg abs sign sgn floor ceil round trunc frac sqrt rsqrt reciprocal square exp exp2
+    expm1 log log2 log10 log1p logit sin cos tan asin acos atan sinh cosh tanh asinh atanh erf
+    sigmoid isnan isinf isfinite logical_not nan_to_num"""
 ACTIVATIONS = """relu relu6 elu selu celu gelu silu mish softplus softsign tanhshrink logsigmoid
     leaky_relu rrelu hardtanh hardsigmoid hardswish hardshrink softshrink"""
 UNARY = {

@@ -205,11 +205,12 @@ def test_code_that_no_operator_shows(with_gradients):
 @pytest.mark.parametrize("where", ["xs", "carry"])
 def test_large_integers_stay_exact(where):
     big = torch.arange(2**24, 2**24 + 4)
+    call = {
+        "xs": (lambda h, t: (h, (h + t % 2).float()), torch.zeros(1, 1).float(), big),
+        "carry": (lambda t, _: (t + 1, t % 2), big[:1]),
+    }[where]
     with pytest.warns(UserWarning, match="integers"):
-        if where == "xs":
-            _, ys = scan(lambda h, t: (h, (h + t % 2).float()), torch.zeros(1, 1).float(), big)
-        else:
-            _, ys = scan(lambda t, _: (t + 1, t % 2), big[:1], steps=4)
+        _, ys = scan(*call, steps=4)
     assert ys.flatten().tolist() == [0, 1, 0, 1]
 
 

@@ -90,7 +90,7 @@ def _twice_artanh(s: Lanes, terms: int) -> Lanes:
 
 
 def log(x: Lanes) -> Lanes:
-    mantissa, bias, dtype = _format(x)
+    mantissa, _, dtype = _format(x)
     tiny = torch.finfo(dtype).tiny
     bits = x.choose("<", tiny, x * 2.0**mantissa, x).bits()
     exponent = (bits - x.constant(math.sqrt(0.5)).bits()) >> mantissa

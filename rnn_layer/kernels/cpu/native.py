@@ -102,7 +102,7 @@ def _cached(path: Path | None, make: Callable[[], bytes]) -> bytes:
 
 
 def compile_module(key: str, count: int, build: Callable[[list[str]], ir.Module]) -> list[int]:
-    """The addresses of the `count` functions that `build(names)` defines, which `key` determines."""
+    """The addresses of the `count` functions that `build(names)` defines. `key` fixes them."""
     name = "sweeps_" + hashlib.sha256((_fingerprint() + key).encode()).hexdigest()[:32]
     names = [f"{name}_{k}" for k in range(count)]
     with compile_lock, global_compiler_lock:

@@ -136,7 +136,8 @@ def launch(kernel: Callable[..., None], job: Any, dtype: torch.dtype, alive: Any
     """
     kinds = _field_dtypes(job.__class__, dtype)
     start = _starter(kernel, job.__class__, dtype, job.parts, job.parts > 1 and _openmp())
-    values, pointers = [*start.team, *job], []
+    values: list[Any] = [*start.team, *job]
+    pointers: list[tuple[int, Any]] = []
     for place, value in enumerate(values):  # which grows by each list that it holds
         if type(value) is int:
             continue

@@ -54,7 +54,8 @@ def time_loop(
                 operand = tl.load(sent + k[:, None], known, 0.0, cache_modifier=".cg")
         if RECEIVES:
             if M == 1:
-                product = tl.sum(weight.to(summed) * tl.reshape(operand, [1, K]).to(summed), 1)[:, None]
+                terms = weight.to(summed) * tl.reshape(operand, [1, K]).to(summed)
+                product = tl.sum(terms, 1)[:, None]
             elif TF32:
                 product = tl.dot(weight, round_to_tf32(operand), input_precision="tf32")
             else:

@@ -27,10 +27,13 @@ def each_row(
     # <passes>
 """
 
+_WITHIN = "({units} < units + 0 * r)"
 _LOADS = {
     "wide": "j",
-    "constant": "tl.load(Constant{k} + r * by_row{k} + {units}, {units} < units + 0 * r, 0.0).to(summed)",
-    "sequence": "tl.load(Sequence{k} + row * width{k} + {units}, real & ({units} < units + 0 * r), 0.0).to(summed)",
+    "constant": "tl.load(Constant{k} + r * by_row{k} + {units}, " + _WITHIN + ", 0.0).to(summed)",
+    "sequence": "tl.load(Sequence{k} + row * width{k} + {units}, real & "
+    + _WITHIN
+    + ", 0.0).to(summed)",
     "one_hot": "({units} == tl.load(Keys + row)).to(summed)",
 }
 _STARTS = {"sum": "0.0", "max": "float('-inf')"}
