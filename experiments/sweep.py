@@ -16,7 +16,8 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
 from experiments import timing
-from rnn_layer import ElmanNetwork, SoftmaxHead, convert
+from experiments.benchmark_scan import plain_loop
+from rnn_layer import RNN, ElmanNetwork, SoftmaxHead, convert, scan
 
 LAYER_OPTIONS: dict[str, dict[str, Any]] = {
     "training": {},
@@ -28,7 +29,8 @@ LAYER_OPTIONS: dict[str, dict[str, Any]] = {
     "last step": {},
     "compiled": {},
 }
-INTERFACES = [*LAYER_OPTIONS, "SoftmaxHead", "ElmanNetwork"]
+WITH_CLASSES = ["SoftmaxHead", "ElmanNetwork"]
+INTERFACES = [*LAYER_OPTIONS, *WITH_CLASSES, "callable", "scan"]
 PRECISIONS = ["float32", "float64", "bf16 autocast"]
 MOST_PRODUCTS, MOST_ELEMENTS = 3e9, 3e7  # keep each case to about a second
 
@@ -61,7 +63,7 @@ def draw(generator: random.Random, interface: str) -> Case:
             between(1, 512),
             between(4, 2048),
         )
-        classes = 0 if interface in LAYER_OPTIONS else between(2, 50_000)
+        classes = between(2, 50_000) if interface in WITH_CLASSES else 0
         width = steps * rows * (inputs + units + classes)
         if width < MOST_ELEMENTS and width * units < MOST_PRODUCTS:
             precision, threads = generator.choice(PRECISIONS), generator.choice([1, 2])
@@ -118,6 +120,20 @@ def contenders(case: Case) -> dict[str, Callable[[], Any]]:
             "stock": training(nn.ModuleList([stock, head]), lambda: loss(stock(x)[0])),
         }
 
+    if interface in ("callable", "scan"):  # which stock can only run as a Python loop
+        layer, start = RNN(inputs, units, nonlinearity=F.gelu), torch.zeros(rows, units)
+
+        def step(h: torch.Tensor, drive: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+            h = F.gelu(drive + F.linear(h, layer.weight_hh_l0, layer.bias_hh_l0))
+            return h, h
+
+        def through(loop: Any) -> Callable[[], Any]:
+            weights = layer.weight_ih_l0, layer.bias_ih_l0
+            return training(layer, lambda: loop(step, start, F.linear(x, *weights))[1])
+
+        ours = through(scan) if interface == "scan" else training(layer, lambda: layer(x)[0])
+        return {"ours": ours, "stock": through(plain_loop)}
+
     layers: dict[str, Any] = {"ours": convert(copy.deepcopy(stock)), "stock": stock}
     if interface == "no_grad":
         runs = {
@@ -153,7 +169,7 @@ def main() -> None:
         torch.set_num_threads(case.threads)
         times = timing.race(contenders(case), 0.15, 3)
         ours, peer = times.pop("ours"), min(times, key=times.__getitem__)
-        results.append((times[peer] / ours, case, ours, times[peer], peer, ours - times["stock"]))
+        results.append((times[peer] / ours, case, ours, times[peer], peer, ours / times["stock"]))
     results.sort()
 
     figure, summary = Figure((10, 4), layout="constrained"), []
@@ -167,12 +183,12 @@ def main() -> None:
                 min(ratios),
                 statistics.geometric_mean(ratios),
                 max(ratios),
-                sum(r[5] > 0.05 for r in own),
+                sum(r[5] > 1.1 for r in own),
             ]
         )
         axes.scatter([result[3] for result in own], ratios, 14, label=interface)
     timing.print_table(
-        ["interface", "worst ratio", "geometric mean", "best", "over 50 µs behind stock"], summary
+        ["interface", "worst ratio", "geometric mean", "best", "over 10% behind stock"], summary
     )
     timing.print_table(
         ["interface", "precision", "threads", "sizes", "ours, ms", "peer, ms", "peer", "ratio"],
