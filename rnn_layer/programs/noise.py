@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rnn_layer.programs.primitives import PRIMITIVES
+
 BITS = 23  # of a uniform number: with the half that centres it, all that float32 holds
 
 
@@ -25,12 +27,11 @@ def random_bits(counters: Any, first_key: Any, second_key: Any) -> Any:
     def shifted(x: Any, places: int) -> Any:
         return (x >> places) & (2 ** (32 - places) - 1)
 
-    def mixed(x: Any) -> Any:  # with the constants of Chris Wellons's lowbias32
-        x = (x ^ shifted(x, 16)) * 0x7FEB352D
-        x = (x ^ shifted(x, 15)) * (0x846CA68B - 2**32)
-        return x ^ shifted(x, 16)
-
-    return shifted(mixed(mixed(counters + first_key) ^ second_key), 32 - BITS)
+    # Steps of the golden ratio, then two rounds with the constants of Chris Wellons's lowbias32.
+    x = counters * (0x9E3779B9 - 2**32) + first_key
+    x = (x ^ shifted(x, 16) ^ second_key) * 0x7FEB352D
+    x = (x ^ shifted(x, 15)) * (0x846CA68B - 2**32)
+    return shifted(x, 32 - BITS)
 
 
 def uniform(keys: Tensor, start: int, width: int, dtype: torch.dtype) -> Tensor:
@@ -60,9 +61,15 @@ def normal(uniform: Any) -> Any:
 
     For x = 2u - 1, the quantile over x is nearly a polynomial in log(1 - x²).
     """
-    x = 2 * uniform - 1
-    place = torch.log((1 - x) * (1 + x)) * (-2 / _WIDEST) - 1
+
+    def apply(op: str, *operands: Any) -> Any:
+        if isinstance(uniform, Tensor):
+            return PRIMITIVES[op].run(*operands)
+        return uniform.builder.apply(op, *operands)
+
+    x = apply("fma", uniform, 2, -1)
+    place = apply("fma", apply("moderate_log", (1 - x) * (1 + x)), -2 / _WIDEST, -1)
     total: Any = _quantile_series()[-1]
     for coefficient in _quantile_series()[-2::-1]:
-        total = total * place + coefficient
+        total = apply("fma", total, place, coefficient)
     return x * total

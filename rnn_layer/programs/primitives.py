@@ -89,6 +89,9 @@ PRIMITIVES = {
         lambda d, y, c, a, b: (None, c.select(d, 0), c.select(0, d)),
     ),
     "flush": Primitive(_flush, lambda d, y, x: (d,)),
+    # For noise alone, which has no derivative. The second takes only positive, normal numbers.
+    "fma": Primitive(lambda a, b, c: a * b + c),
+    "moderate_log": Primitive(torch.log),
     # These change no number.
     "spread": Primitive(lambda x: x, lambda d, y, x: (d,)),
     "detach": Primitive(torch.detach),

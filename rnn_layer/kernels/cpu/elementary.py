@@ -89,14 +89,20 @@ def _twice_artanh(s: Lanes, terms: int) -> Lanes:
     return s * _polynomial(s * s, [2 / (2 * k + 1) for k in range(terms)])
 
 
+def _moderate_log(x: Lanes, doublings: Lanes | float = 0) -> Lanes:
+    """For a positive normal number, which has been doubled so many times."""
+    mantissa, bits = _format(x).mantissa, x.bits()
+    exponent = (bits - x.constant(math.sqrt(0.5)).bits()) >> mantissa
+    m = (bits - (exponent << mantissa)).as_bits_of(x)  # from √½ to √2
+    n = exponent.as_number(x) - doublings
+    return n * LN2_LOW + _twice_artanh((m - 1) / (m + 1), 11 if x.is_double else 5) + n * LN2_HIGH
+
+
 def log(x: Lanes) -> Lanes:
     mantissa, _, dtype = _format(x)
     tiny = torch.finfo(dtype).tiny
-    bits = x.choose("<", tiny, x * 2.0**mantissa, x).bits()
-    exponent = (bits - x.constant(math.sqrt(0.5)).bits()) >> mantissa
-    m = (bits - (exponent << mantissa)).as_bits_of(x)  # from √½ to √2
-    n = exponent.as_number(x) - x.choose("<", tiny, mantissa, 0)
-    found = n * LN2_LOW + _twice_artanh((m - 1) / (m + 1), 11 if x.is_double else 5) + n * LN2_HIGH
+    scaled = x.choose("<", tiny, x * 2.0**mantissa, x)
+    found = _moderate_log(scaled, x.choose("<", tiny, mantissa, 0))
     special = x.choose("==", 0, -math.inf, x.choose("<", 0, math.nan, x))
     return x.choose(">", 0, x.choose("<", math.inf, found, x), special)
 
@@ -180,6 +186,7 @@ def _rounded_alone(instruction: str) -> Callable[..., Lanes]:
 
 ON_LANES: dict[str, Callable[..., Lanes]] = {
     **{op: _rounded_alone(f"f{op}") for op in ("add", "sub", "mul")},
+    "fma": lambda a, b, c: a.intrinsic("fmuladd", b, c),
     "div": operator.truediv,
     "neg": operator.neg,
     "abs": abs,
@@ -189,6 +196,7 @@ ON_LANES: dict[str, Callable[..., Lanes]] = {
     "exp": exp,
     "expm1": expm1,
     "log": log,
+    "moderate_log": _moderate_log,
     "log1p": log1p,
     "sin": functools.partial(_wave, "sin", 0),
     "cos": functools.partial(_wave, "cos", 0.5),

@@ -1,6 +1,6 @@
 """LLVM vectors whose Python operators emit instructions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from llvmlite import ir
@@ -27,6 +27,11 @@ class _Vector:
 
     def operand(self, other: Any) -> ir.Value:
         return other.value if isinstance(other, _Vector) else self.value.type([other] * self.count)
+
+    def taken(self, lanes: Iterable[int]) -> Any:
+        order = list(lanes)
+        mask = ir.VectorType(I32, len(order))(order)
+        return self.like(self.builder.shuffle_vector(self.value, self.value, mask))
 
     def of(self, element: ir.Type) -> ir.VectorType:
         return ir.VectorType(element, self.count)

@@ -18,6 +18,10 @@ SIGNATURE = ir.FunctionType(
     ir.VoidType(), [I64.as_pointer(), I64, I64, I64.as_pointer(), *[I64] * 3]
 )
 PLACE_WORDS = 4  # an address, and its strides in bytes for t, for the parity and for the row
+REDUCTIONS = {"sum": ON_LANES["add"], "max": lambda a, b: a.intrinsic("maximum", b)}
+INTERLEAVED = 4 if simd.TILE_VECTORS == 4 else 2  # vectors, as the registers allow
+LONG_CHAINS = {"exp", "tanh", "sigmoid", "softplus", "erf", "uniform", "max"}
+MOST_INTERLEAVED_LINES = 64  # a longer sweep has other work to overlap, and would compile slowly
 
 
 class Line(NamedTuple):
@@ -70,39 +74,52 @@ class _Emitter:
         builder, (lines, stores), lanes = self.builder, self.code, self.vector.count
         running = {}
         for i, line in enumerate(lines):
-            if line.op in ("sum", "max"):
+            if line.op in REDUCTIONS:
                 start = self.zero.constant(0 if line.op == "sum" else float("-inf"))
                 running[i] = cgutils.alloca_once_value(builder, start.value)
             elif not line.is_wide:
-                self.values[i] = self.compute(line, I64(0), None)
+                self.values[i] = self.compute(line, self.values, self.zero, I64(0), None)
         if any(line.is_wide for line in lines):
-            whole = builder.sub(last, builder.and_(builder.sub(last, first), I64(lanes - 1)))
-            with cgutils.for_range_slice(builder, first, whole, I64(lanes)) as (unit, _):
-                self.units(unit, None, running)
-            with builder.if_then(builder.icmp_signed("<", whole, last)):
-                self.units(
-                    whole, simd.first_lanes(builder, builder.sub(last, whole), lanes), running
-                )
+            for count in self.strides():
+                whole = builder.sub(last, builder.and_(builder.sub(last, first), I64(count - 1)))
+                with cgutils.for_range_slice(builder, first, whole, I64(count)) as (unit, _):
+                    self.units(unit, count, None, running)
+                first = whole
+            with builder.if_then(builder.icmp_signed("<", first, last)):
+                mask = simd.first_lanes(builder, builder.sub(last, first), lanes)
+                self.units(first, lanes, mask, running)
         for i, place, kind in stores:
             if not lines[i].is_wide:
                 self.store_one(self.one_number(i, running), place, kind)
 
-    def units(self, unit: ir.Value, mask: ir.Value | None, running: dict[int, ir.Value]) -> None:
-        """One vector of units, of which `mask` may leave out the last."""
-        builder, (lines, stores) = self.builder, self.code
+    def strides(self) -> list[int]:
+        """Lanes to take at once. Long chains of operations overlap only if they are interleaved."""
+        lanes, lines = self.vector.count, self.code.lines
+        ops = [line.op for line in lines if line.is_wide or line.op == "max"]
+        gains = LONG_CHAINS.intersection(ops) and len(ops) <= MOST_INTERLEAVED_LINES
+        return [INTERLEAVED * lanes, lanes] if gains else [lanes]
+
+    def units(
+        self, unit: ir.Value, count: int, mask: ir.Value | None, running: dict[int, ir.Value]
+    ) -> None:
+        """`count` units, of which `mask` may leave out the last."""
+        builder, (lines, stores), lanes = self.builder, self.code, self.vector.count
+        zero = Lanes(builder, ir.VectorType(self.real, count)(None))
+        values = {i: value.taken([0] * count) for i, value in self.values.items()}
         for i, line in enumerate(lines):
             if line.is_wide:
-                self.values[i] = self.compute(line, unit, mask)
+                values[i] = self.compute(line, values, zero, unit, mask)
             elif i in running:
-                before, x = self.zero.like(builder.load(running[i])), self.values[line.arguments[0]]
-                after = before + x if line.op == "sum" else before.intrinsic("maximum", x)
+                x, before = values[line.arguments[0]], self.zero.like(builder.load(running[i]))
+                parts = [x.taken(range(start, start + lanes)) for start in range(0, count, lanes)]
+                after = functools.reduce(REDUCTIONS[line.op], [*parts, before])
                 kept = (
                     after.value if mask is None else builder.select(mask, after.value, before.value)
                 )
                 builder.store(kept, running[i])
         for i, place, kind in stores:
             if lines[i].is_wide:
-                value = self.values[i].widened() if kind == "total" else self.values[i]
+                value = values[i].widened() if kind == "total" else values[i]
                 pointer = self.pointer(place, value.value.type.element, unit)
                 if kind == "total":
                     value += value.like(simd.read_lanes(builder, pointer, value.value.type, None))
@@ -129,21 +146,28 @@ class _Emitter:
             self.builder.inttoptr(self.rows[place], element.as_pointer()), [unit]
         )
 
-    def compute(self, line: Line, unit: ir.Value, mask: ir.Value | None) -> Lanes:
-        builder, lanes = self.builder, self.vector.count
+    def compute(
+        self,
+        line: Line,
+        values: dict[int, Lanes],
+        zero: Lanes,
+        unit: ir.Value,
+        mask: ir.Value | None,
+    ) -> Lanes:
+        builder, lanes = self.builder, zero.count
         if line.op == "literal":
-            return self.zero.constant(float(line.detail))
+            return zero.constant(float(line.detail))
         if line.op in ("uniform", "one_hot"):
-            return self.from_keys(line, unit)
+            return self.from_keys(line, zero, unit)
         if line.op != "load":
-            return ON_LANES[line.op](*(self.values[a] for a in line.arguments))
+            return ON_LANES[line.op](*(values[a] for a in line.arguments))
         pointer = self.pointer(line.detail, self.real, unit)
         if line.is_wide:
-            return self.zero.like(simd.read_lanes(builder, pointer, self.vector, mask))
-        return self.zero.like(simd.splat(builder, builder.load(pointer), lanes))
+            return zero.like(simd.read_lanes(builder, pointer, zero.value.type, mask))
+        return zero.like(simd.splat(builder, builder.load(pointer), lanes))
 
-    def from_keys(self, line: Line, unit: ir.Value) -> Lanes:
-        builder, lanes, (place, start) = self.builder, self.vector.count, line.detail
+    def from_keys(self, line: Line, zero: Lanes, unit: ir.Value) -> Lanes:
+        builder, lanes, (place, start) = self.builder, zero.count, line.detail
 
         def key(k: int) -> Words:
             return Words(
@@ -156,9 +180,9 @@ class _Emitter:
         )
         if line.op == "one_hot":
             is_hot = builder.icmp_signed("==", counters.value, key(0).value)
-            return self.zero.like(builder.select(is_hot, self.zero.operand(1), self.zero.value))
+            return zero.like(builder.select(is_hot, zero.operand(1), zero.value))
         bits = noise.random_bits(counters, key(0), key(1))
-        return (bits.as_number(self.zero) + 0.5) * 2.0**-noise.BITS
+        return (bits.as_number(zero) + 0.5) * 2.0**-noise.BITS
 
 
 @functools.cache

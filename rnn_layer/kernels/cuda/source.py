@@ -24,6 +24,8 @@ EXPRESSIONS = {
     },
     **{op: f"tl.{op}({{}})" for op in ["abs", "sqrt", "exp", "log", "sin", "cos", "erf", "floor"]},
     **{op: f"{op}({{}})" for op in ["expm1", "log1p", "tanh", "sigmoid", "softplus"]},
+    "fma": "{} * {} + {}",
+    "moderate_log": "tl.log({})",
     "neg": "-{}",
     "relu": "tl.where({0} < 0, 0, {0})",
     "trunc": "tl.where({0} < 0, tl.ceil({0}), tl.floor({0}))",
