@@ -4,6 +4,7 @@ from hypothesis import HealthCheck, settings
 
 from rnn_layer import use_backend
 from rnn_layer.autograd import replay
+from rnn_layer.kernels.cpu import products
 
 settings.register_profile(
     "seeded",
@@ -20,7 +21,9 @@ if torch.cuda.is_available():
 
 
 @pytest.fixture(autouse=True)
-def _fresh_start():
+def _fresh_start(monkeypatch):
+    # So that the tests reach our own products on every processor.
+    monkeypatch.setattr(products, "PREFERS_BLAS", False)
     torch.manual_seed(0)
     replay._plans.clear()
 

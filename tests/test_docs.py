@@ -75,7 +75,10 @@ def test_the_textbook_function_passes_gradcheck_and_is_the_library(backend, floa
 
 def test_the_worked_example():
     page = (ROOT / "docs/derivation.md").read_text("utf-8")
-    table = [[float(cell) for cell in row.split("|")] for row in re.findall(r"^\| [12] \|(.*)\|$", page, re.M)]
+    table = [
+        [float(cell) for cell in row.split("|")]
+        for row in re.findall(r"^\| [12] \|(.*)\|$", page, re.M)
+    ]
     net = rnn_layer.ElmanNetwork(1, 1, 2, reduction="sum")
     torch.nn.utils.vector_to_parameters(torch.tensor([1, 0.5, 0, 1, -1, 0, 0]), net.parameters())
     x = torch.tensor([[[1.0]], [[0.0]]], requires_grad=True)
@@ -84,4 +87,8 @@ def test_the_worked_example():
     a, total, delta = seen.states.flatten(), seen.state_grads.flatten(), x.grad.flatten()
     y_hat = net(x)[0].softmax(-1)[:, 0, 0]
     own = 2 * (y_hat - torch.tensor([1, 0]))
-    oracle.near(torch.stack([a.atanh(), a, y_hat, own, total - own, total, 1 - a * a, delta], 1), table, 5e-4)
+    oracle.near(
+        torch.stack([a.atanh(), a, y_hat, own, total - own, total, 1 - a * a, delta], 1),
+        table,
+        5e-4,
+    )

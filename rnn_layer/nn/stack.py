@@ -13,13 +13,13 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from rnn_layer import checks, dynamics
-from rnn_layer.autograd import routing
+from rnn_layer.autograd import replay, routing
 from rnn_layer.checks import Lengths, Nonlinearity, Precision
 from rnn_layer.equations import elman
 from rnn_layer.nn import fused
 from rnn_layer.nn.packed import run_packed
 from rnn_layer.nn.recurrent import time_major
-from rnn_layer.nonlinearity import require_elementwise_once
+from rnn_layer.nonlinearity import is_fixed, require_elementwise_once
 from rnn_layer.programs.primitives import sum_dtype
 
 
@@ -125,7 +125,12 @@ class Stack(NamedTuple):
         if fused.suits(self, precision, (data, hx, *weights), (leak, trace)):
             data, h_n = fused.run(self, self._on_our_loop, weights, data, hx, batch_sizes)
         else:
-            run = functools.partial(self._layers, precision, weights, leak, trace)
+
+            def run(x: Tensor, hx: Tensor | None, lengths: Lengths) -> Any:
+                if trace is None and is_fixed(self.nonlinearity):
+                    return replay.call(_padded, self, (x, hx, lengths, leak, *weights))
+                return self._layers(precision, weights, leak, trace, x, hx, lengths)
+
             data, h_n = run_packed(run, data, batch_sizes, hx)
         if trace is not None:
             trace.row_order = inverse
@@ -236,3 +241,9 @@ class Stack(NamedTuple):
         x = checks.cast(x, precision.working)
         x, finals = walk_layers(advance, self.by_layer(weights), x, directions, self.dropout)
         return checks.cast(x, precision.result), precision.summed(routing.stacked(finals))
+
+
+def _padded(
+    stack: Stack, x: Tensor, hx: Any, lengths: Lengths, leak: Any, *weights: Tensor
+) -> tuple[Tensor, Tensor]:
+    return stack._layers(Precision.of(weights[1]), weights, leak, None, x, hx, lengths)

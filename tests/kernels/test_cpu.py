@@ -10,9 +10,11 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from rnn_layer import RNN, SoftmaxHead, convert, trace
+from rnn_layer.autograd import replay
 from rnn_layer.equations import bptt
 from rnn_layer.functional import recurrence
 from rnn_layer.kernels import cpu, load, reference
+from rnn_layer.kernels.cpu import products
 from rnn_layer.kernels.timeline import Timeline
 from tests import loops, oracle
 
@@ -33,6 +35,7 @@ def whole(*shape, dtype):
         (5, 700, 1030),
         (301, 257, 65),
         (3001, 1, 50),
+        (3001, 2, 50),
         (2500, 70, 3),
         (97, 513, 1),
         (1, 400, 400),
@@ -169,3 +172,33 @@ def test_vanishing_gradients_leave_no_denormals(backend):
     for sizes in seen.state_grads.abs(), x.grad.abs():
         assert (sizes == 0).any()
         assert not ((sizes > 0) & (sizes < torch.finfo().tiny)).any()
+
+
+@pytest.mark.parametrize(
+    ("processor", "blas", "expected"),
+    [
+        ("znver3", "mkl", True),
+        ("znver4", "mkl", False),
+        ("znver10", "mkl", False),
+        ("sapphirerapids", "mkl", True),
+        ("apple-m2", "accelerate", True),
+        ("neoverse-n1", "open", False),
+    ],
+)
+def test_the_processor_decides_on_blas(processor, blas, expected):
+    assert products.blas_is_faster(processor, f"settings: BLAS_INFO={blas}, BUILD") is expected
+
+
+def test_large_products_on_blas_give_stocks_results(monkeypatch):
+    monkeypatch.setattr(products, "PREFERS_BLAS", True)
+    monkeypatch.setattr(products, "launch", None)  # no product may reach our tile
+    stock = torch.nn.RNN(257, 259).double()
+    x, grad = torch.randn(9, 33, 257).double().requires_grad_(), torch.randn(9, 33, 259).double()
+
+    def run(module):
+        output, _ = module(x)
+        return output, *torch.autograd.grad(output, [x, *module.parameters()], grad)
+
+    ours, expected = convert(copy.deepcopy(stock)), run(stock)
+    for _ in range(replay.CALLS_BEFORE_SCRIPT + 2):
+        assert_close(run(ours), expected, rtol=1e-11, atol=1e-11)

@@ -3,8 +3,11 @@
 They skip masked rows, which a BLAS cannot, and use the widest vectors on every vendor's processor.
 """
 
+import re
 from typing import Any, NamedTuple
 
+import llvmlite.binding as llvm
+import torch
 from torch import Tensor
 
 from rnn_layer.kernels import reference
@@ -48,6 +51,23 @@ SCRATCH_BYTES = DEPTH_BLOCK * (COLUMN_VECTORS * VECTOR_BYTES + LEFT_PITCH * 8)
 WORK_PER_THREAD = 1 << 19
 FEWEST_ROWS = 4  # below this, packing the other operand costs more than the product
 SMALLEST_WORK = 1 << 17  # below this, torch is done before a launch would be
+SMALLEST_BLAS_SIDE = 256
+
+
+def blas_is_faster(processor: str, torch_build: str) -> bool:
+    """By a fixed rule and never by timing, so that results repeat. `processor` is LLVM's name."""
+    # From Zen 4 on, our vectors are wider than those that MKL uses on AMD's processors.
+    is_ours = re.fullmatch(r"znver(?![123]$)\d+", processor)
+    return not is_ours and bool(re.search("BLAS_INFO=(mkl|accelerate)", torch_build))
+
+
+PREFERS_BLAS = blas_is_faster(llvm.get_host_cpu_name(), torch.__config__.show())
+
+
+def _suits_torch(rows: int, columns: int, depth: int, is_rounded: bool) -> bool:
+    """For a product without a mask."""
+    side = min(rows, columns, depth)
+    return side == 1 or (PREFERS_BLAS and side >= SMALLEST_BLAS_SIDE and not is_rounded)
 
 
 class Product(NamedTuple):
@@ -222,11 +242,17 @@ def linear(
     shape = (*x.shape[:-1], columns)
     rows = x.shape[:-1].numel()
     work = rows * columns * depth
+    operands = operand_dtype(x.dtype, may_round, min(rows, columns // 8), depth)
     if mask is None and (rows < FEWEST_ROWS or work < SMALLEST_WORK):
         return reference.linear(x, weight, bias)
     if 1 not in weight.stride() or not in_memory(weight):
         weight = dense(weight)
     out = spare if spare is not None and spare.shape == shape else empty(x, shape)
+    if mask is None and _suits_torch(rows, columns, depth, operands != x.dtype):
+        start = x.new_zeros(()) if bias is None else bias
+        flat = out.view(rows, columns)
+        torch.addmm(start, reference.as_rows(x), weight.T, beta=int(bias is not None), out=flat)
+        return out
     parts = parts_for(work + 16 * rows * columns, WORK_PER_THREAD)
     job = Product(
         out=out,
@@ -247,7 +273,7 @@ def linear(
         parts=parts,
         scratch=workspace(parts * SCRATCH_BYTES),
     )
-    launch(_multiply, job, operand_dtype(x.dtype, may_round, min(rows, columns // 8), depth))
+    launch(_multiply, job, operands)
     return out
 
 
@@ -260,7 +286,10 @@ def outer(
 ) -> Tensor:
     rows, columns, depth = left.shape[-1], right.shape[-1], left.shape[:-1].numel()
     work = rows * columns * depth
-    if mask is None and work < SMALLEST_WORK:
+    operands = operand_dtype(left.dtype, may_round, min(rows, columns // 8), depth)
+    if mask is None and (
+        work < SMALLEST_WORK or _suits_torch(rows, columns, depth, operands != left.dtype)
+    ):
         return reference.outer(left, right, None, total)
     if columns < 16 and rows > columns:  # the longer side fills the vectors better
         product = outer(right, left, mask, None, may_round).T
@@ -290,7 +319,7 @@ def outer(
         parts=parts,
         scratch=workspace(parts * SCRATCH_BYTES),
     )
-    launch(_multiply, job, operand_dtype(left.dtype, may_round, min(rows, columns // 8), depth))
+    launch(_multiply, job, operands)
     if not by_depth:
         return out
     return out.sum(0) if total is None else total.add_(out.sum(0))
