@@ -14,7 +14,7 @@ from torch.nn.utils._per_sample_grad import call_for_per_sample_grads
 
 from experiments import memory, timing
 from experiments.benchmark_layer import SHAPES
-from rnn_layer import RNN, ElmanNetwork
+from rnn_layer import RNN, ElmanNetwork, scan
 
 FIRST_CALL = """
 import time, torch
@@ -33,7 +33,6 @@ def option_costs(steps: int, rows: int, inputs: int, units: int) -> list[Any]:
         torch.randn(steps, rows, inputs),
     )
     learned = RNN(inputs, units, leak=nn.Parameter(torch.full((units,), 0.3)))
-    noisy = RNN(inputs, units, noise_std=0.1)
     resets = torch.rand(steps, rows) < 0.02
     lengths = torch.linspace(0, steps, rows + 2)[1:-1].round().long()[torch.randperm(rows)]
     base, *others = timing.race(
@@ -41,11 +40,32 @@ def option_costs(steps: int, rows: int, inputs: int, units: int) -> list[Any]:
             "plain": timing.gradients(plain, lambda: plain(x)[0]),
             "leak": timing.gradients(leaky, lambda: leaky(x, resets=resets)[0]),
             "learned": timing.gradients(learned, lambda: learned(x, resets=resets)[0]),
-            "noise": timing.gradients(noisy, lambda: noisy(x)[0]),
             "lengths": timing.gradients(plain, lambda: plain(x, lengths=lengths)[0]),
         }
     ).values()
     return [f"{steps}, {rows}, {inputs}, {units}", base, *(f"{ms / base:.2f}×" for ms in others)]
+
+
+def noise_costs(steps: int, rows: int, inputs: int, units: int) -> list[Any]:
+    x, targets = torch.randn(steps, rows, inputs), torch.randint(17, (steps, rows))
+
+    def runs(std: float) -> Iterator[Callable[[], Any]]:
+        layer = RNN(inputs, units, noise_std=std)
+        net = ElmanNetwork(inputs, units, 17, noise_std=std)
+        read, mix = cell = nn.ModuleList([nn.Linear(inputs, units), nn.Linear(units, units)])
+
+        def step(h: Tensor, x_t: Tensor) -> tuple[Tensor, Tensor]:
+            s = read(x_t) + mix(h)
+            h = torch.tanh(s + std * torch.randn_like(s) if std else s)
+            return h, h
+
+        yield timing.gradients(layer, lambda: layer(x)[0])
+        yield timing.gradients(net, lambda: net(x, targets)[0])
+        yield timing.gradients(cell, lambda: scan(step, torch.zeros(rows, units), x)[1])
+
+    pairs = zip(runs(0.0), runs(0.1), strict=True)
+    times = (timing.race({"plain": plain, "noisy": noisy}, 0.5, 10) for plain, noisy in pairs)
+    return [f"{steps}, {rows}, {inputs}, {units}", *(t["noisy"] / t["plain"] for t in times)]
 
 
 def streaming() -> Iterator[list[Any]]:
@@ -54,8 +74,9 @@ def streaming() -> Iterator[list[Any]]:
     x_t, h_t = x[0], h[0]
     runs = {
         "step": lambda: ours.step(x_t, h),
-        "nn.RNN": lambda: stock(x, h),
         "cell": lambda: cell(x_t, h_t),
+        "RNN": lambda: ours(x, h),
+        "nn.RNN": lambda: stock(x, h),
     }
     for recording in False, True:
         with torch.set_grad_enabled(recording):
@@ -143,12 +164,15 @@ TABLES = {
             "plain, ms",
             "leak, resets",
             "learned leak, resets",
-            "noise",
             "half-empty batch",
         ],
         lambda: (option_costs(*shape) for shape in SHAPES),
     ),
-    "step": (["B=1, H=32, µs", "step", "nn.RNN", "nn.RNNCell"], streaming),
+    "noise": (
+        ["with noise, over without", "RNN", "ElmanNetwork", "scan"],
+        lambda: (noise_costs(*shape) for shape in SHAPES),
+    ),
+    "step": (["B=1, H=32, µs", "step", "nn.RNNCell", "RNN", "nn.RNN"], streaming),
     "derivatives": (
         ["T=200, B=16, H=64", "rnn-layer, ms", "nn.RNN, ms", "its best way", "ratio"],
         higher_derivatives,
