@@ -1,4 +1,4 @@
-"""A call is a NamedTuple whose annotations give each tensor's axes, and whether it has a gradient.
+"""A call is a NamedTuple whose annotations give each tensor's axes.
 
 Operator schemas, the axes that vmap joins and the spans of a window all follow from that. A field
 is a tensor or None, a tuple of tensors, another such record, or an option.
@@ -21,7 +21,6 @@ class Axes(NamedTuple):
     """
 
     letters: str
-    has_gradient: bool = False
 
 
 class Field(NamedTuple):

@@ -17,7 +17,7 @@ from rnn_layer.records import Axes
 
 
 class Scores(NamedTuple):
-    features: Annotated[Tensor, Axes("N", True)]
+    features: Annotated[Tensor, Axes("N")]
     head: Head
     backend: str
     # Forming the gradients beside the logits saves computing the logits twice.

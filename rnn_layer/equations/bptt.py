@@ -21,14 +21,14 @@ from rnn_layer.records import Axes
 class Layer(NamedTuple):
     """One layer in one direction."""
 
-    x: Annotated[Tensor, Axes("TB", True)]  # (T, B, I); ids (T, B); with no weight_ih, the drive
-    weight_ih: Annotated[Tensor | None, Axes("", True)]
-    biases: Annotated[tuple[Tensor, ...], Axes("", True)]  # b is their sum
-    weight_hh: Annotated[Tensor, Axes("", True)]
-    initial: Annotated[Tensor | None, Axes("B", True)]
-    leak: Annotated[Tensor | None, Axes("", True)]
+    x: Annotated[Tensor, Axes("TB")]  # (T, B, I); ids (T, B); with no weight_ih, the drive
+    weight_ih: Annotated[Tensor | None, Axes("")]
+    biases: Annotated[tuple[Tensor, ...], Axes("")]  # b is their sum
+    weight_hh: Annotated[Tensor, Axes("")]
+    initial: Annotated[Tensor | None, Axes("B")]
+    leak: Annotated[Tensor | None, Axes("")]
     nonlinearity: str  # a name, or a program's text
-    g_constants: Annotated[tuple[Tensor, ...], Axes("b", True)]  # what that program reads
+    g_constants: Annotated[tuple[Tensor, ...], Axes("b")]  # what that program reads
     keys: Annotated[Tensor | None, Axes("TB")]  # for noise
     noise_std: float
     timeline: Timeline

@@ -61,8 +61,8 @@ def through_head(dz: Tensor, weight: Tensor) -> Tensor:
 class Head(NamedTuple):
     """Everything about a loss but its features."""
 
-    weight: Annotated[Tensor, Axes("", True)]
-    bias: Annotated[Tensor | None, Axes("", True)]
+    weight: Annotated[Tensor, Axes("")]
+    bias: Annotated[Tensor | None, Axes("")]
     targets: Annotated[
         Tensor, Axes("N")
     ]  # ids (N,), in range in every row, or probabilities (N, V)

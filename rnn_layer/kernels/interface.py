@@ -23,10 +23,10 @@ class Loop(NamedTuple):
     program: str
     backend: str
     frame: Annotated[Tensor, Axes("TB")]  # (T, B, 0): the sizes, the device and the working dtype
-    initial: Annotated[tuple[Tensor, ...], Axes("B", True)]  # each carry; with none, zeros
-    sequences: Annotated[tuple[Tensor, ...], Axes("TB", True)]
-    constants: Annotated[tuple[Tensor, ...], Axes("b", True)]
-    matrices: Annotated[tuple[Tensor, ...], Axes("", True)]
+    initial: Annotated[tuple[Tensor, ...], Axes("B")]  # each carry; with none, zeros
+    sequences: Annotated[tuple[Tensor, ...], Axes("TB")]
+    constants: Annotated[tuple[Tensor, ...], Axes("b")]
+    matrices: Annotated[tuple[Tensor, ...], Axes("")]
     keys: Annotated[Tensor | None, Axes("TB")]  # int32 (T, B, 2) for noise, or (T, B, 1) for ids
     lengths: Annotated[Tensor | None, Axes("B")]
     reverse: bool

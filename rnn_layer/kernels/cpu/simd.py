@@ -37,7 +37,6 @@ Integers: TypeAlias = Annotated[Any, "int64"]
 Flags: TypeAlias = Annotated[Any, "uint8"]
 Operands: TypeAlias = Annotated[Any, "operand"]  # always null: its type selects the variant
 Table: TypeAlias = Any  # a pointer to pointers
-Vector: TypeAlias = Any
 
 _OPTIONS: dict[str, Any] = {
     "error_model": "numpy",
