@@ -43,7 +43,7 @@ def recorded(
     """g on values (rows, H), for a recurrent weight `like`; or None, if it needs the plain loop."""
     if _is_torchs_own(g) and (found := recorded_for_good(g, like.shape[0])):
         return Recorded(found[0], (), found[1])
-    return None if torch.compiler.is_exporting() else _recorded_now(g, like, rows, precision)
+    return None if routing.is_exporting() else _recorded_now(g, like, rows, precision)
 
 
 def is_fixed(g: Any) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rnn_layer.autograd import routing
 from rnn_layer.kernels import script
 from rnn_layer.kernels.timeline import Timeline, choose, walk
 
@@ -19,7 +20,7 @@ def plain_loop(
     """The final carries and the stacked outputs."""
     rows = None if timeline.lengths is None else timeline.lengths.shape
     xs = [timeline.filled(x) if x.shape[1:2] == rows else x for x in xs]
-    if torch.compiler.is_exporting():
+    if routing.is_exporting():
         return _scan_node(step, carries, xs, steps, timeline)
     slices = [x.unbind() for x in xs]
     return walk(lambda t, now: step(now, [x[t] for x in slices]), carries, steps, timeline)

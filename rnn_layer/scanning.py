@@ -63,7 +63,7 @@ def scan(
         reverse=bool(reverse)
     )
     flat = FlatStep(step, init, xs, None if lengths is None else rows)
-    if torch.compiler.is_exporting():
+    if routing.is_exporting():
         flat(carries, [x[0] for x in inputs])  # to learn y's build, since the node forbids that
         flat.rows = None
         finals, ys = plain_loop(flat, carries, inputs, steps, timeline)

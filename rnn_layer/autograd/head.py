@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from rnn_layer.autograd import routing
@@ -31,7 +30,7 @@ class Scores(NamedTuple):
 
 
 def scores(features: Tensor, head: Head, backend: str) -> Scores:
-    early = head.reduction != "none" and not torch.compiler.is_exporting()
+    early = head.reduction != "none" and not routing.is_exporting()
     forms = (early and routing.any_wanted((v,)) for v in (features, head.weight, head.bias))
     return Scores(features, head, backend, *forms)
 

@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from rnn_layer.autograd import head
+from rnn_layer.autograd import head, routing
 from rnn_layer.autograd.head import LinearCrossEntropy
 from rnn_layer.autograd.recurrence import Recurrence
 from rnn_layer.autograd.routing import Route
@@ -42,7 +41,7 @@ class ElmanCrossEntropy(Rule, name="elman_segments"):
     @staticmethod
     def composed(call: Network, route: Route, observer: Any) -> list[Tensor] | None:
         # An export composes, because the count of segments would tie down a free T.
-        in_segments = route is Route.OPERATOR and call.segment and not torch.compiler.is_exporting()
+        in_segments = route is Route.OPERATOR and call.segment and not routing.is_exporting()
         if (route is Route.DIRECT or in_segments) and not head.has_learned_targets(call.head):
             return None
         states, final = Recurrence.apply(call.layer, observer)

@@ -40,8 +40,13 @@ def carries_tangents() -> bool:
     return in_forward_mode() and torch._C._is_fwd_grad_enabled()
 
 
+def is_exporting() -> bool:
+    # In torch 2.11, Dynamo takes `torch.compiler.is_exporting()` to be True whenever it compiles.
+    return torch.compiler._is_exporting_flag
+
+
 def in_onnx_export() -> bool:
-    tracing = torch.compiler.is_exporting() or torch.jit.is_tracing()
+    tracing = is_exporting() or torch.jit.is_tracing()
     return tracing and torch.onnx.is_in_onnx_export()
 
 
