@@ -4,6 +4,7 @@ import shlex
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +14,18 @@ from rnn_layer.training import SequenceModel
 from tests.training.runs import SMALL_TEXT, checkpoint, weights
 
 RUN = f"fit {SMALL_TEXT} --model.noise_std 0.1 --monitor.every_n_steps 0"
+# The command, which at the very end lists the threads that it still has, where the system tells.
+PROGRAM = """
+import atexit, os, pathlib
+
+@atexit.register
+def list_threads():
+    names = [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
+    pathlib.Path(f"threads_{os.environ['LOCAL_RANK']}").write_text("".join(names))
+
+from rnn_layer.training import cli
+cli.main()
+"""
 
 
 @pytest.fixture
@@ -91,7 +104,8 @@ def test_other_commands_do_not_report_success(command, signal_in, number):
 def test_two_processes_of_which_the_first_is_signalled(loopback):
     run = f"{RUN} --trainer.devices 2 --trainer.max_steps 100000 --trainer.val_check_interval 7"
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    arguments = [sys.executable, "-m", "rnn_layer", *run.split()]
+    Path("program.py").write_text(PROGRAM)
+    arguments = [sys.executable, "program.py", *run.split()]
     with subprocess.Popen(arguments, env=loopback, **pipes) as process:
         try:
             next(line for line in process.stdout if line.startswith("Step 7 of"))
@@ -103,3 +117,5 @@ def test_two_processes_of_which_the_first_is_signalled(loopback):
     saved = torch.load(printed_command(message)[-1])
     assert f"at step {saved['global_step']}. To resume" in message
     assert len(saved["rnn_layer"]["ranks"]) == 2
+    # One that is left aborts its process now and then, with a line below the command to resume.
+    assert not any("gloo" in Path(f"threads_{rank}").read_text() for rank in (0, 1))

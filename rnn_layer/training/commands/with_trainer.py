@@ -1,11 +1,14 @@
 """`fit`, `validate`, `test` and `predict`, which run under Lightning's trainer."""
 
+import atexit
 import csv
+import gc
 import json
 import sys
 import types
 from typing import Any, TextIO
 
+import torch
 from jsonargparse import Namespace
 from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.callbacks import ProgressBar, TQDMProgressBar
@@ -35,6 +38,17 @@ TRAINER_DEFAULTS = {
     "default_root_dir": "runs",
     "enable_model_summary": False,
 }
+
+
+@atexit.register
+def _end_process_group() -> None:
+    """Lightning ends only NCCL's. Gloo's threads would outlive Python, and abort the process.
+
+    They take the interpreter's lock to free the tensors of their last exchange.
+    """
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        gc.collect()  # the threads end with the last reference to the group, and DDP holds one
+        torch.distributed.destroy_process_group()
 
 
 class _RowWriter(Callback):
