@@ -6,8 +6,10 @@ from .data.generated import DelayedDecision as DelayedDecision
 from .data.generated import Reber as Reber
 from .data.generated import SequentialXor as SequentialXor
 from .data.generated import TemporalOrder as TemporalOrder
+from .data.tables.table import Table as Table
 from .data.text import Text as Text
 from .divergence import DivergedError as DivergedError
+from .fine_tuning import init_from as init_from
 from .model import SequenceModel as SequenceModel
 from .monitor import BPTTMonitor as BPTTMonitor
 from .sampling import generate as generate

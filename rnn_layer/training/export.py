@@ -1,5 +1,6 @@
 """A trained model as one ONNX file, with its vocabulary."""
 
+import dataclasses
 import importlib.util
 import json
 from pathlib import Path
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from rnn_layer.training.files import replacing
 from rnn_layer.training.model import SequenceModel
+from rnn_layer.training.objectives import Numbers
 from rnn_layer.training.scaler import Scaler
 from rnn_layer.training.task import Task
 
@@ -23,9 +25,12 @@ class _Graph(nn.Module):
     def forward(self, x: Tensor, second: Tensor) -> tuple[Tensor, ...]:
         if isinstance(self.task.inputs, Scaler):  # in x's dtype, since many runtimes lack float64
             x = self.task.inputs.scale(x, x.dtype).float()
-        if self.task.objective.predicts_input:
+        objective = self.task.objective
+        if objective.predicts_input:
             return self.model.run(x, None, second)
-        return self.model.run(x, second)[:1]
+        is_wide = isinstance(objective, Numbers) and objective.scaler.needs_float64
+        outputs, _ = self.model.run(x, second)
+        return (objective.unscaled(outputs, torch.float64 if is_wide else torch.float32),)
 
 
 @torch.no_grad()
@@ -46,7 +51,8 @@ def export_onnx(model: SequenceModel, path: str | Path) -> None:
         inputs, outputs, row_axis = ["x", "state"], ["logits", "next_state"], second.dim() - 2
     else:
         second = torch.tensor([5, 2, 4])
-        inputs, outputs, row_axis = ["x", "lengths"], ["logits"], 0
+        outputs = ["values" if isinstance(task.objective, Numbers) else "logits"]
+        inputs, row_axis = ["x", "lengths"], 0
     program = torch.onnx.export(
         _Graph(model, task).eval(),
         (x, second),
@@ -57,6 +63,8 @@ def export_onnx(model: SequenceModel, path: str | Path) -> None:
     )
     assert program is not None
     metadata = encoder.metadata() | task.objective.metadata()
+    if task.columns is not None:
+        metadata["columns"] = dataclasses.asdict(task.columns)
     program.model.metadata_props.update({key: json.dumps(value) for key, value in metadata.items()})
     for node in program.model.graph.all_nodes():  # these name folders on the author's machine
         node.metadata_props.clear()

@@ -10,20 +10,20 @@ import torch.nn.functional as F
 from pytorch_lightning import Callback, LightningModule
 from torch import Tensor, nn
 
-from rnn_layer import ElmanNetwork
-from rnn_layer.training import checkpoint_format, networks
+from rnn_layer.training import checkpoint_format, networks, raw_inputs
 from rnn_layer.training.data.source import Source
 from rnn_layer.training.divergence import Divergence
 from rnn_layer.training.limits import memory, too_large
-from rnn_layer.training.objectives import Evaluation, RunningText
+from rnn_layer.training.objectives import RunningText
 from rnn_layer.training.optimisation import OneCycle, TokenPool, adamw, gradients
 from rnn_layer.training.scaler import Scaler
+from rnn_layer.training.scores import Evaluation
 from rnn_layer.training.task import Batch, Origin, Task, from_plain, to_plain
 from rnn_layer.training.vocabulary import TextVocabulary
 
 
 class SequenceModel(LightningModule):
-    """A recurrent network that predicts the next token, tags each step or labels each sequence.
+    """A recurrent network that predicts tokens, labels or numbers, for steps or for sequences.
 
     Its sizes come from the data. It is an `ElmanNetwork`, unless layers, directions, an embedding,
     dropout or tied weights ask for an embedding, an `RNN` and a `SoftmaxHead`.
@@ -48,7 +48,7 @@ class SequenceModel(LightningModule):
         schedule: One cycle rises for a tenth of the run, and falls to zero along a cosine.
     """
 
-    network: ElmanNetwork | networks.StackedNetwork
+    network: networks.Body | networks.Readout
     hparams: Any
     _norm: Tensor | None
 
@@ -86,6 +86,8 @@ class SequenceModel(LightningModule):
         self.origin: Origin | None = None
         self.settings: dict[str, Any] = {}  # the command's, so that a checkpoint can repeat them
         self.evaluation: Evaluation | None = None  # the latest
+        self.all_probabilities = False  # whether `probabilities` has every label's too
+        self.probabilities: list[list[list[float]]] = []  # of the latest `predict_step`'s answers
         self._training_state: Tensor | None = None
         self._evaluation_state: Tensor | None = None
         self._resumed: dict[str, Any] | None = None
@@ -129,16 +131,48 @@ class SequenceModel(LightningModule):
     def forward(
         self, x: Tensor | np.ndarray, lengths: Tensor | None = None, state: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
-        """The logits, (T, B, V) or (B, V), and for per-step tasks the state to go on from.
+        """The outputs, (T, B, V) or (B, V), and for per-step tasks the state to go on from.
 
+        Outputs are logits, or float64 numbers in their own units; a forecast's are (K, B, V).
         x holds raw features (T, B, I) of any dtype, or the ids that `task.inputs.encode` gives.
         """
-        return self.run(self._prepared(x), lengths, state)
+        outputs, state = self.run(self._prepared(x), lengths, state)
+        return self.objective.unscaled(outputs), state
+
+    @torch.no_grad()
+    def predict(self, inputs: Any, probabilities: bool = False) -> Any:
+        """The answer for each of a list of raw texts or sequences, or for a single one.
+
+        An answer is a label, a number or a list of numbers; for each step, or each row of a
+        forecast, it is a list of those. With `probabilities`, each label gives way to a list of
+        probabilities, in the order of `task.labels`.
+        """
+        assert self.task is not None
+        self.objective.headings(probabilities)  # which refuses those of numbers
+        batches, is_single = raw_inputs.batches(inputs, self.task)
+        was_training, answers = self.training, []
+        self.eval()
+        try:
+            for batch in batches:
+                answers += self._answers(batch, probabilities)
+        finally:
+            self.train(was_training)
+        return answers[0] if is_single else answers
+
+    def _answers(self, batch: Batch, probabilities: bool) -> list[Any]:
+        objective, outputs = self.objective, torch.cat(list(self._finite_outputs(batch)))
+        if probabilities:
+            rows = objective.rows(outputs.float().softmax(-1), batch.lengths)
+        else:
+            rows = objective.decode(objective.choose(outputs), batch.lengths)
+        if isinstance(objective, RunningText):  # which has a row for each token
+            return [[answer for (answer,) in rows]]
+        return [row[0] for row in rows] if objective.target == "sequence" else rows
 
     def run(
         self, x: Tensor, lengths: Tensor | None = None, state: Tensor | None = None
     ) -> tuple[Tensor, Any]:
-        """As `forward`, for features that are already scaled."""
+        """As `forward`, with features and numeric outputs that are scaled."""
         if self.objective.per_step:
             return self.network(x, hx=state, lengths=lengths)
         return self.network.classify(x, lengths=lengths), None
@@ -195,7 +229,7 @@ class SequenceModel(LightningModule):
             )
         else:
             loss, state = self.network(x, batch.targets, **keywords)
-        self._training_state = state.detach()
+        self._training_state = None if state is None else state.detach()
         return self._pool.add(self.trainer, loss, self.objective.count(batch.targets), batch_index)
 
     def on_after_backward(self) -> None:
@@ -242,8 +276,8 @@ class SequenceModel(LightningModule):
 
     # Evaluation
 
-    def _logits(self, batch: Batch) -> Iterator[tuple[Tensor, Tensor]]:
-        """Logits with their targets. With `segment`, only that many steps' exist at a time."""
+    def _outputs(self, batch: Batch) -> Iterator[tuple[Tensor, Tensor]]:
+        """Outputs with their targets. With `segment`, only that many steps' exist at a time."""
         self._evaluation_state = self._evaluation_state if batch.continues else None
         inputs, steps = self._inputs_of(batch), len(batch.x)
         window = (self.objective.per_step and self.hparams.segment) or steps
@@ -252,15 +286,21 @@ class SequenceModel(LightningModule):
             if window < steps:
                 x, targets = x[first : first + window], targets[first : first + window]
                 lengths = None if lengths is None else (lengths - first).clamp(0, len(x))
-            logits, self._evaluation_state = self.run(x, lengths, self._evaluation_state)
-            yield logits, targets
+            outputs, self._evaluation_state = self.run(x, lengths, self._evaluation_state)
+            yield outputs, targets
+
+    def _finite_outputs(self, batch: Batch) -> Iterator[Tensor]:
+        for outputs, _ in self._outputs(batch):
+            if not outputs.isfinite().all():
+                raise FloatingPointError("the network's state overflowed")
+            yield outputs
 
     def on_validation_epoch_start(self) -> None:
         self._scores = self.objective.scores(self.device, self.trainer.world_size > 1)
 
     def validation_step(self, batch: Batch, batch_index: int) -> None:
-        for logits, targets in self._logits(batch):
-            self._scores.update(logits, targets)
+        for outputs, targets in self._outputs(batch):
+            self._scores.update(outputs, targets)
 
     def _report(self, split: str) -> None:
         self.evaluation = self._scores.compute()
@@ -279,13 +319,13 @@ class SequenceModel(LightningModule):
         self._report("test")
 
     def predict_step(self, batch: Batch, batch_index: int) -> list[list[Any]]:
-        """A list of labels for each sequence; in running text, for each token."""
-        chosen = []
-        for logits, _ in self._logits(batch):
-            if not logits.isfinite().all():
-                raise FloatingPointError(f"the network's state overflowed in batch {batch_index}")
-            chosen.append(self.objective.choose(logits))
-        return self.objective.decode(torch.cat(chosen), batch.lengths)
+        """A list of labels or numbers for each sequence; in running text, for each token."""
+        objective, chosen, chances = self.objective, [], []
+        for outputs in self._finite_outputs(batch):
+            chosen.append(objective.choose(outputs))
+            chances.append(objective.probabilities(outputs, self.all_probabilities))
+        self.probabilities = objective.rows(torch.cat(chances), batch.lengths)
+        return objective.decode(torch.cat(chosen), batch.lengths)
 
     # Checkpoints
 
@@ -333,6 +373,8 @@ class SequenceModel(LightningModule):
             )
         if self._source is not None:
             self._source.require_resumable(origin)
+            if origin is not None and origin.inherited:  # which decides what is held out
+                self.origin = self._source.origin()
         self._resumed = ours
 
     def _resume(self, saved: dict[str, Any]) -> None:

@@ -8,9 +8,16 @@ from torch import Tensor, nn
 
 from rnn_layer import RNN, ElmanNetwork, analysis
 from rnn_layer.training.limits import require_memory
+from rnn_layer.training.objectives import Objective
 from rnn_layer.training.scaler import Scaler
 from rnn_layer.training.task import Task
 from rnn_layer.training.vocabulary import WordParts
+
+FLAT_WINDOW = 1e-3  # the least deviation of a window, in those of the training rows
+
+
+def _output_size(objective: Objective) -> int:
+    return len(objective) * max(1, objective.horizon)
 
 
 class StackedNetwork(nn.Module):
@@ -33,7 +40,8 @@ class StackedNetwork(nn.Module):
         self.rnn = RNN(
             inputs, hidden_size, dropout=dropout if options["num_layers"] > 1 else 0.0, **options
         )
-        self.head = task.objective.head(hidden_size * (1 + self.rnn.bidirectional))
+        width = hidden_size * (1 + self.rnn.bidirectional)
+        self.head = task.objective.head(width, _output_size(task.objective))
         if self.embedding is not None:
             nn.init.uniform_(self.embedding.weight, -0.1, 0.1)
             if tie_weights:
@@ -64,13 +72,57 @@ class StackedNetwork(nn.Module):
         lengths: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         features, h_n = self._features(x, hx, lengths, targets is None or self.per_step)
-        return self.head(features, targets), h_n
+        return self.head(features) if targets is None else self.head(features, targets), h_n
 
     def classify(self, x: Tensor, *, lengths: Tensor | None = None) -> Tensor:
         return self.head(self._features(x, None, lengths, False)[0])
 
 
-def build(task: Task, options: Any) -> ElmanNetwork | StackedNetwork:
+Body = ElmanNetwork | StackedNetwork
+
+
+def _moments(past: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The mean and the deviation of each row's real steps."""
+    steps = torch.arange(past.shape[0], device=past.device)[:, None, None]
+    real = steps >= 0 if lengths is None else steps < lengths.to(past.device)[:, None]
+    mean = past.where(real, 0).sum(0) / real.sum(0)
+    variance = (past - mean).where(real, 0).square().sum(0) / real.sum(0)
+    return mean, variance.sqrt().clamp(min=FLAT_WINDOW)
+
+
+class Readout(nn.Module):
+    """A network whose linear outputs are numbers or a forecast, under the objective's loss."""
+
+    def __init__(self, body: Body, objective: Objective) -> None:
+        super().__init__()
+        self.body, self.objective = body, objective
+
+    def forward(
+        self,
+        x: Tensor,
+        targets: Tensor | None = None,
+        *,
+        hx: Tensor | None = None,
+        lengths: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        if self.objective.per_step:
+            outputs, state = self.body(x, hx=hx, lengths=lengths)
+        else:
+            outputs, state = self.classify(x, lengths=lengths), None
+        return outputs if targets is None else self.objective.loss(outputs, targets), state
+
+    def classify(self, x: Tensor, *, lengths: Tensor | None = None) -> Tensor:
+        objective, size = self.objective, len(self.objective)
+        if objective.relative:  # the last features are the targets' past, in the same units
+            mean, deviation = _moments(x[..., -size:], lengths)
+            x = torch.cat([x[..., :-size], (x[..., -size:] - mean) / deviation], -1)
+        outputs = self.body.classify(x, lengths=lengths)
+        if objective.horizon:
+            outputs = outputs.unflatten(1, (objective.horizon, size)).transpose(0, 1)
+        return mean + deviation * outputs if objective.relative else outputs
+
+
+def build(task: Task, options: Any) -> Body | Readout:
     """The network that `SequenceModel`'s options ask for."""
     hidden_size, objective = options.hidden_size, task.objective
     embedding_size, has_features = (
@@ -79,13 +131,15 @@ def build(task: Task, options: Any) -> ElmanNetwork | StackedNetwork:
     )
     if options.bidirectional and objective.predicts_input:
         raise ValueError("a bidirectional model would see its targets in next-token prediction")
+    if options.bidirectional and objective.per_step and task.columns and task.columns.is_series:
+        raise ValueError("a bidirectional model would read the future of a long series")
     if options.tie_weights and not (objective.predicts_input and embedding_size == hidden_size):
         raise ValueError(
             "tie_weights needs next-token prediction, and embedding_size equal to hidden_size"
         )
     if options.embedding_size and has_features:
         raise ValueError("embedding_size needs ids, but the data has features")
-    least = (options.num_layers * hidden_size + len(objective)) * hidden_size
+    least = (options.num_layers * hidden_size + _output_size(objective)) * hidden_size
     require_memory(4 * (least + task.input_size * embedding_size), "the network's weights")
 
     leak = options.leak
@@ -95,10 +149,15 @@ def build(task: Task, options: Any) -> ElmanNetwork | StackedNetwork:
         "noise_std": options.noise_std,
     }
     extras = options.bidirectional, options.embedding_size, options.dropout, options.tie_weights
-    network: ElmanNetwork | StackedNetwork
+    network: Body
     if options.num_layers == 1 and not any(extras) and not isinstance(task.inputs, WordParts):
-        network = objective.fused_network(
-            task.input_size, hidden_size, segment=options.segment, **dynamics
+        network = ElmanNetwork(
+            task.input_size,
+            hidden_size,
+            _output_size(objective),
+            reduction="sum",
+            segment=options.segment,
+            **dynamics,
         )
     elif options.segment is not None:
         raise ValueError(
@@ -117,7 +176,7 @@ def build(task: Task, options: Any) -> ElmanNetwork | StackedNetwork:
         )
     for weight in recurrent_weights(network).values():
         initialise(weight, options.recurrent_init, options.spectral_radius)
-    return network
+    return network if objective.head_has_loss else Readout(network, objective)
 
 
 def recurrent_weights(network: nn.Module) -> dict[str, Tensor]:

@@ -1,4 +1,4 @@
-"""The encoder of numeric features."""
+"""The encoder of numeric features and targets."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -28,8 +28,30 @@ class Scaler:
         # A large constant has large rounding errors, which its own size brings down.
         return cls(mean.tolist(), np.where(constant, np.maximum(1, abs(mean)), std).tolist())
 
+    @classmethod
+    def learn_despite_gaps(cls, steps: np.ndarray, names: list[str]) -> Self:
+        """From the values of each column that are not NaN."""
+        mean, std = [], []
+        for name, column in zip(names, steps.T, strict=True):
+            if not (known := column[~np.isnan(column)]).size:
+                raise ValueError(f"the training data has no value of {name!r}")
+            own = cls.learn(known[:, None])
+            mean += own.mean
+            std += own.std
+        return cls(mean, std)
+
     def __len__(self) -> int:
         return len(self.mean)
+
+    def joined(self, other: "Scaler") -> "Scaler":
+        return Scaler(self.mean + other.mean, self.std + other.std)
+
+    def first(self, count: int) -> "Scaler":
+        return Scaler(self.mean[:count], self.std[:count])
+
+    def with_means_in_gaps(self, steps: np.ndarray) -> np.ndarray:
+        gaps = np.isnan(steps)
+        return np.where(gaps, self.mean, steps) if gaps.any() else steps
 
     def encode(self, values: np.ndarray) -> np.ndarray:
         """What goes into a batch: the features as they are."""
@@ -43,6 +65,10 @@ class Scaler:
         x = (x.cpu() if x.is_mps else x).to(dtype)  # MPS has no float64
         return (x - x.new_tensor(self.mean)) / x.new_tensor(self.std)
 
+    def unscale(self, x: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
+        x = (x.cpu() if x.is_mps else x).to(dtype)
+        return x * x.new_tensor(self.std) + x.new_tensor(self.mean)
+
     @property
     def needs_float64(self) -> bool:
         """Whether float32 would lose a feature, as it does the seconds of a timestamp."""
@@ -54,4 +80,4 @@ class Scaler:
         return {}
 
     def __str__(self) -> str:
-        return f"{len(self):,} features at each step"
+        return f"{len(self):,} feature{'s' * (len(self) != 1)} at each step"

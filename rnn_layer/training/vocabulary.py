@@ -4,10 +4,11 @@ import collections
 import functools
 import itertools
 import re
+import string
 import sys
 import unicodedata
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -16,6 +17,9 @@ Unit = Literal["characters", "words"]
 
 PIECE = 1 << 20  # characters at a time, so that a large text is never a list of words
 _WORD = re.compile(r"\S+|\n")
+_PUNCTUATION = re.escape(string.punctuation) + "¡¿«»\u2010-\u2027\u3001\u3002"
+_WORD_OR_MARK = re.compile(rf"[^\s{_PUNCTUATION}]+|\S")
+_CLITIC = re.compile(r"(?<=\w)(?=n['’]t$)|(?<=\w)(?=['’]\w+$)", re.IGNORECASE)
 _SPACE = re.compile(r"\s|$")
 
 
@@ -40,6 +44,11 @@ class Vocabulary:
 
     def decode(self, ids: Iterable[int]) -> list[Any]:
         return [self.tokens[i] for i in ids]
+
+    def extended(self, new: "Vocabulary") -> Self:
+        """With the tokens that only `new` has at the end, so that no id changes."""
+        added = [token for token in new.tokens if token not in self.ids]
+        return replace(self, tokens=self.tokens + added)
 
     def _look_up(self, tokens: Iterable[Any], dtype: type) -> np.ndarray:
         return np.fromiter(map(self.ids.get, tokens, itertools.repeat(0)), dtype)
@@ -68,7 +77,11 @@ class TextVocabulary(Vocabulary):
             else:
                 tally = np.bincount(_code_points(piece))
                 counts.update({chr(point): int(tally[point]) for point in np.flatnonzero(tally)})
-        del counts[cls.UNKNOWN[unit]]
+        return cls._of_commonest(counts, unit, most)
+
+    @classmethod
+    def _of_commonest(cls, counts: dict[str, int], unit: Unit, most: int) -> Self:
+        counts.pop(cls.UNKNOWN[unit], None)
         common = sorted(counts, key=lambda token: (-counts[token], token))
         return cls([cls.UNKNOWN[unit], *common[: most - 1]], unit)
 
@@ -101,6 +114,44 @@ class TextVocabulary(Vocabulary):
 
 
 @dataclass(frozen=True)
+class RowVocabulary(TextVocabulary):
+    """Of separate texts to label. Their words are in lower case, and each mark is one."""
+
+    @staticmethod
+    def _words(text: str) -> list[str]:
+        return _WORD_OR_MARK.findall(text.lower())
+
+    @classmethod
+    def learn_rows(cls, texts: np.ndarray, unit: Unit | None, most: int) -> Self:
+        if unit is None:
+            gaps = sum(text.count(" ") for text in texts)
+            unit = "words" if gaps >= 3 * len(texts) else "characters"
+        if unit == "characters":
+            return cls.learn("".join(texts), unit, most)
+        counts = collections.Counter(itertools.chain.from_iterable(map(cls._words, texts)))
+        # The words that come only once teach the model what to make of an unknown one.
+        return cls._of_commonest({word: n for word, n in counts.items() if n > 1}, unit, most)
+
+    def encode_rows(self, texts: Sequence[str] | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The ids of all texts, end to end, and their lengths. An empty one is an unknown token."""
+        blank = self.UNKNOWN["characters"]
+        if self.unit == "characters":
+            texts = [text or blank for text in texts]
+            return super().encode("".join(texts)), np.fromiter(map(len, texts), np.int64)
+        lengths = []
+
+        def words() -> Iterator[str]:
+            for text in texts:
+                lengths.append(len(found := self._words(text) or [blank]))
+                yield from found
+
+        return self._look_up(words(), np.int32), np.array(lengths)
+
+    def encode(self, values: str) -> np.ndarray:
+        return self.encode_rows([values])[0]
+
+
+@dataclass(frozen=True)
 class WordParts(Vocabulary):
     """A word is six ids, whose embeddings are summed: itself, four endings and its first letter."""
 
@@ -127,8 +178,35 @@ class WordParts(Vocabulary):
         }
         return np.array([known[word] for word in values], np.int64)
 
+    def _knows(self, word: str) -> bool:
+        return self.parts(word)[0] in self.ids
+
+    def split(self, sentence: str) -> list[str]:
+        """Its words: at spaces, and where that gives no known word, at marks and known clitics."""
+        words: list[str] = []
+        for chunk in sentence.split():
+            after: list[str] = []
+            while len(chunk) > 1 and not self._knows(chunk):
+                if _is_mark(chunk[0]):
+                    words.append(chunk[0])
+                    chunk = chunk[1:]
+                elif _is_mark(chunk[-1]):
+                    after.insert(0, chunk[-1])
+                    chunk = chunk[:-1]
+                elif (gap := _CLITIC.search(chunk)) and self._knows(chunk[gap.end() :]):
+                    after.insert(0, chunk[gap.end() :])
+                    chunk = chunk[: gap.end()]
+                else:
+                    break
+            words += [chunk, *after]
+        return words
+
     def __str__(self) -> str:
         return f"words, from a vocabulary of {len(self):,} words and parts of words"
+
+
+def _is_mark(character: str) -> bool:
+    return unicodedata.category(character).startswith("P")
 
 
 def normalised(text: str) -> str:
@@ -148,6 +226,10 @@ def _pieces(text: str, unit: Unit) -> Iterator[str]:
         stop = boundary(text, start + PIECE, unit)
         yield text[start:stop]
         start = stop
+
+
+def tokens_of(text: str, unit: Unit) -> Iterable[str]:
+    return text if unit == "characters" else (word[0] for word in _WORD.finditer(text))
 
 
 def _code_points(text: str) -> np.ndarray:

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 from rnn_layer import ElmanNetwork
 from rnn_layer.training import Arrays, SequenceModel, Text
-from rnn_layer.training.objectives import LabelScores
+from rnn_layer.training.scores import LabelScores
 from tests.training.runs import (
     SMALL_ARRAYS,
     SMALL_TEXT,

@@ -18,7 +18,7 @@ from rnn_layer.training import (
     Text,
     vocabulary,
 )
-from rnn_layer.training.objectives import IGNORED
+from rnn_layer.training.scores import IGNORED
 from tests.training.runs import TAGGED, sentence
 
 SAVED_AS = {

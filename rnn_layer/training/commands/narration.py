@@ -5,19 +5,31 @@ from collections.abc import Iterator
 from typing import Any
 
 from pytorch_lightning import Callback
-from torch import Tensor
 
 from rnn_layer.training.checkpoints import Checkpoints
 from rnn_layer.training.commands.usage import command_line
 from rnn_layer.training.data.loader import Loader
 from rnn_layer.training.data.source import Split
 from rnn_layer.training.divergence import is_validating_a_fit
+from rnn_layer.training.task import Batch, Task
+from rnn_layer.training.wording import listed
 
 Figures = dict[str, float]
 
 
 def _cell(name: str, value: float) -> str:
-    return format(value, ".2%" if name == "accuracy" else ".4f" if value < 1e6 else ".3e")
+    return format(
+        value,
+        ".2%"
+        if name in ("accuracy", "macro_f1")
+        else ".4f"
+        if value == 0 or 1e-4 <= value < 1e6
+        else ".3e",
+    )
+
+
+def _line(split: Split, figures: Figures) -> str:
+    return ", ".join(f"{split}/{name} {_cell(name, value)}" for name, value in figures.items())
 
 
 def _table(rows: dict[str, Figures], names: list[str]) -> list[str]:
@@ -25,19 +37,31 @@ def _table(rows: dict[str, Figures], names: list[str]) -> list[str]:
     for title, row in rows.items():
         cells[title] = [_cell(name, row[name]) if name in row else "" for name in names]
     width = max(map(len, cells))
-    return [title.ljust(width) + "".join(f"{x:>16}" for x in row) for title, row in cells.items()]
+    widths = [max(16, len(name) + 2) for name in cells[""]]
+    return [
+        title.ljust(width) + "".join(map(str.rjust, row, widths)) for title, row in cells.items()
+    ]
 
 
-def _targets(loader: Loader, count: int) -> Iterator[Tensor]:
-    return (loader.batches.at(position).targets for position in range(count))
+def _batches(loader: Loader, count: int) -> Iterator[Batch]:
+    return map(loader.batches.at, range(count))
+
+
+def _inputs(task: Task) -> str:
+    if task.columns is None:
+        return str(task.inputs)
+    if task.columns.text:
+        return f"{task.inputs}, in {task.columns.text!r}"
+    names = task.columns.features + (task.columns.targets if task.objective.horizon else [])
+    return f"{task.inputs}: {listed(names, 30)}"
 
 
 def _baseline(trainer: Any) -> tuple[str, Figures]:
     """On the batches that the model had."""
     read = min(trainer.num_training_batches, trainer.global_step * trainer.accumulate_grad_batches)
     return trainer.lightning_module.objective.baseline(
-        _targets(trainer.train_dataloader, read),
-        _targets(trainer.val_dataloaders, trainer.num_val_batches[0]),
+        _batches(trainer.train_dataloader, read),
+        _batches(trainer.val_dataloaders, trainer.num_val_batches[0]),
     )
 
 
@@ -62,7 +86,7 @@ class Narrator(Callback):
             if split == "train" or trainer.enable_validation:
                 lines[title] = f"{source.loader(split).batches.size}, from {source.describe(split)}"
         weights = sum(parameter.numel() for parameter in module.parameters())
-        lines |= {"Inputs": task.inputs, "Targets": task.objective}
+        lines |= {"Inputs": _inputs(task), "Targets": task.objective}
         lines["Model"] = f"{weights:,} weights, on {trainer.strategy.root_device}"
         trainer.print("\n".join(f"{title + ':':<12}{text}" for title, text in lines.items()))
 
@@ -79,7 +103,7 @@ class Narrator(Callback):
         figures = module.evaluation.figures
         self._latest = {"step": trainer.global_step, **figures}
         if trainer.progress_bar_callback is None:
-            cells = [f"val/{name} {_cell(name, value)}" for name, value in figures.items()]
+            cells = [_line("val", figures)]
             if (loss := trainer.callback_metrics.get("train/loss")) is not None:
                 cells.insert(0, f"train/loss {_cell('loss', float(loss))}")
             place = f"Step {trainer.global_step:,} of {module.total_steps:,}"
@@ -93,6 +117,10 @@ class Narrator(Callback):
         if not math.isfinite(module.evaluation.figures["loss"]):
             raise FloatingPointError(f"the network's state overflowed on {name}")
         trainer.print(f"Scored {module.evaluation.targets:,} targets in {name}")
+        loader = trainer.val_dataloaders if split == "val" else trainer.test_dataloaders
+        (count,) = trainer.num_val_batches if split == "val" else trainer.num_test_batches
+        if baseline := module.objective.baseline(None, _batches(loader, count)):
+            trainer.print(f"Baseline, {baseline[0]}: {_line(split, baseline[1])}")
 
     def on_fit_end(self, trainer: Any, module: Any) -> None:
         if self._first_step in (None, trainer.global_step):

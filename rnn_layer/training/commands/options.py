@@ -17,6 +17,7 @@ _log = logging.getLogger(__name__)
 
 DEFAULT_STEPS, VALIDATION_STEPS = 2000, 500
 _OWN_FILE = {"validate": "val_path", "test": "test_path", "predict": "path"}
+_OF_THE_FILES = *settings.FILES, "encoding", "decimal", "time_format"
 # To give one option of such a group is to replace all that was saved of it.
 _GROUPS = ("max_steps", "max_epochs"), ("callbacks",), ("logger",)
 
@@ -51,6 +52,16 @@ class Saved:
         if self.task.source in SOURCES:
             defaults["data"] = {"class_path": self.task.source, "init_args": data}
         return defaults | {"trainer": trainer}
+
+    def starting_point(self, given: dict[str, Any]) -> dict[str, Any]:
+        """As `defaults`, for a new run from these weights. Without a new file, it has the old."""
+        data = dict(self.data)
+        if given.get("data.path"):
+            data = {name: value for name, value in data.items() if name not in _OF_THE_FILES}
+        if "data.target" in given and given["data.target"] != data.get("target"):
+            data.pop("target_type", None)
+        source = {"class_path": self.task.source, "init_args": data}
+        return {"model": self.model} | ({"data": source} if self.task.source in SOURCES else {})
 
     def require_same_model(self, config: Namespace) -> None:
         source = SOURCES.get(config.data.class_path.rpartition(".")[2])

@@ -9,10 +9,10 @@ import sys
 from collections.abc import Collection
 
 COMMANDS = {
-    "fit": "Train a model, or with --ckpt_path resume a run.",
+    "fit": "Train a model, resume a run (--ckpt_path), or fine-tune one (--init_from).",
     "validate": "Score a model on its validation data, or on a file.",
     "test": "Score a model on its test data, or on a file.",
-    "predict": "Write a model's labels for a file.",
+    "predict": "Write a model's labels, numbers or forecast for a file.",
     "sample": "Write text with a model trained on Text.",
     "export": "Write a model, with its vocabulary, as ONNX.",
 }
@@ -21,9 +21,13 @@ _MODEL = {"--ckpt_path FILE": "The trained model."}
 _SCORED = {"--data.path FILE": "The file to score; of the training file, its held-out part."}
 COMMON_OPTIONS = {
     "fit": {
-        "--data.path FILE": "The data: text, .conllu or .npz. Without it, the Python reference.",
+        "--data.path FILE": "Text, .csv, .tsv, .parquet, .conllu or .npz; or the Python reference.",
+        "--data.target COLUMN": "What to predict in a table; with one of the next three, or none.",
+        "--data.text COLUMN": "Each row has a text to label.",
+        "--data.sequence COLUMN": "Each row is a step of the sequence that this column names.",
+        "--data.horizon K": "The table is one long series: forecast its next K rows.",
         "--data.val_path FILE": "The validation data. Without it, a tenth is held out.",
-        "--data SOURCE": "Text, Conllu, Arrays or a generated task. The suffix picks one.",
+        "--data SOURCE": "Text, Table, Conllu, Arrays or a generated task. The suffix picks one.",
         "--data.help SOURCE": "List that source's options.",
         "--data.batch_size N": "Sequences for each process (32).",
         "--model.hidden_size N": "Units in each layer (256).",
@@ -31,12 +35,14 @@ COMMON_OPTIONS = {
         "--trainer.max_steps N": "The length of the run (2000); or --trainer.max_epochs.",
         "--trainer.accelerator NAME": "cpu (the default), cuda or mps.",
         "--ckpt_path FILE": "Resume this run, with its settings.",
+        "--init_from FILE": "Start a new run from this checkpoint's weights.",
         "--config FILE": "Take options from a YAML file.",
     },
     "validate": _MODEL | _SCORED,
     "test": _MODEL | _SCORED,
     "predict": _MODEL
-    | {"--data.path FILE": "The file to label.", "--output FILE": "The file to write."},
+    | {"--data.path FILE": "The file to label.", "--output FILE": "The file to write."}
+    | {"--probabilities": "Add the probability of every label."},
 }
 
 

@@ -1,23 +1,21 @@
 """`fit`, `validate`, `test` and `predict`, which run under Lightning's trainer."""
 
 import atexit
-import csv
 import gc
 import json
 import sys
-import types
-from typing import Any, TextIO
+from typing import Any
 
 import torch
-from jsonargparse import Namespace
-from pytorch_lightning import Callback, Trainer
+from jsonargparse import ActionYesNo, Namespace
+from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import ProgressBar, TQDMProgressBar
 from pytorch_lightning.cli import LightningCLI
 from pytorch_lightning.loggers import TensorBoardLogger
 
 from rnn_layer.training import checkpoint_format
 from rnn_layer.training.checkpoints import Checkpoints
-from rnn_layer.training.commands import options, settings, signals
+from rnn_layer.training.commands import options, predictions, settings, signals
 from rnn_layer.training.commands.interruptions import Interruptions
 from rnn_layer.training.commands.narration import Narrator
 from rnn_layer.training.commands.parsing import Parser, peek, source_for
@@ -25,12 +23,13 @@ from rnn_layer.training.commands.usage import UsageError
 from rnn_layer.training.commands.with_model import restored
 from rnn_layer.training.data.source import Source
 from rnn_layer.training.divergence import DivergedError
-from rnn_layer.training.files import replacing, require_safe_output
+from rnn_layer.training.files import require_safe_output
+from rnn_layer.training.fine_tuning import take_weights
 from rnn_layer.training.model import SequenceModel
 from rnn_layer.training.monitor import BPTTMonitor
 from rnn_layer.training.reports import Reports
 
-PREDICTIONS = "predictions.tsv"
+_OWNERS = {"output": "predict", "probabilities": "predict", "init_from": "fit"}
 TRAINER_DEFAULTS = {
     "accelerator": "cpu",
     "devices": 1,
@@ -51,22 +50,13 @@ def _end_process_group() -> None:
         torch.distributed.destroy_process_group()
 
 
-class _RowWriter(Callback):
-    def __init__(self, file: TextIO) -> None:
-        # csv quotes only the line ends that it writes itself, so it writes both and we drop one.
-        lines = types.SimpleNamespace(write=lambda line: file.write(f"{line[:-2]}\n"))
-        self.writer = csv.writer(lines, delimiter="\t", lineterminator="\r\n")
-
-    def on_predict_batch_end(self, trainer: Trainer, module: Any, rows: Any, *_: Any) -> None:
-        self.writer.writerows(rows)
-
-
 class Command(LightningCLI):
     """With --ckpt_path, the saved settings are the defaults."""
 
     def __init__(self, command: str, arguments: list[str]) -> None:
         self.command, self.arguments = command, arguments
         self.trained: SequenceModel | None = None
+        self.parent: SequenceModel | None = None  # whose weights a new run starts from
         super().__init__(
             SequenceModel,
             Source,
@@ -91,7 +81,12 @@ class Command(LightningCLI):
         parser.tell_counts_from_shares()
         parser.add_class_arguments(Checkpoints, "checkpoints")
         parser.add_class_arguments(BPTTMonitor, "monitor")
-        parser.add_argument("--output", type=str, default=PREDICTIONS, help="What predict writes.")
+        purpose = "What predict writes: predictions.tsv, or for a table predictions.csv."
+        parser.add_argument("--output", type=str | None, help=purpose)
+        purpose = "Make predict add the probability of every label."
+        parser.add_argument("--probabilities", action=ActionYesNo, nargs="?", help=purpose)
+        purpose = "Make fit start a new run from this checkpoint's weights."
+        parser.add_argument("--init_from", type=str | None, help=purpose)
 
     def parse_arguments(self, parser: Any, args: Any) -> None:
         given, saved = peek(self.arguments), None
@@ -100,14 +95,24 @@ class Command(LightningCLI):
             checkpoint = checkpoint_format.read(str(path))
             saved = options.Saved(checkpoint, self.command)
             defaults |= saved.defaults(given)
+        elif (path := given.get("init_from")) and self.command == "fit":
+            checkpoint = checkpoint_format.read(str(path))
+            self.parent = restored(checkpoint, str(path))
+            defaults |= options.Saved(checkpoint, self.command).starting_point(given)
         own: Any = self._parser(self.command)
         with own.naming_mistakes(self.arguments, defaults["data"]["class_path"]):
             first = ["--config", json.dumps(defaults)]
             self.config = parser.parse_args([self.command, *first, *self.arguments])
         config = self.options = self.config[self.command]
         options.set_length(config.trainer)
-        if self.command != "predict" and config.output != PREDICTIONS:
-            raise UsageError(f"{self.command} writes no --output; predict does")
+        for name, owner in _OWNERS.items():
+            if config[name] and self.command != owner:
+                verb = "writes" if owner == "predict" else "takes"
+                raise UsageError(f"{self.command} {verb} no --{name}; {owner} does")
+        if config.ckpt_path and config.init_from:
+            raise UsageError(
+                "give --ckpt_path to resume a run or --init_from to start one, not both"
+            )
         if saved is None:
             if self.command != "fit":
                 raise ValueError(f"{self.command} needs a trained model: give --ckpt_path")
@@ -119,9 +124,7 @@ class Command(LightningCLI):
             options.require_work(checkpoint, config)
         else:
             saved.choose_file(data, given)
-        if self.command == "predict":
-            inputs = [each.get(name) for each in (data, saved.data) for name in settings.FILES]
-            require_safe_output(config.output, config.ckpt_path, *inputs)
+        self.files = [each.get(name) for each in (data, saved.data) for name in settings.FILES]
 
     def _parse_ckpt_path(self) -> None:
         """`parse_arguments` has read the checkpoint, with more care than Lightning would."""
@@ -161,7 +164,9 @@ class Command(LightningCLI):
         )
 
     def after_instantiate_classes(self) -> None:
-        if self.trained is None:
+        if self.parent is not None:
+            take_weights(self.model, self.parent, self.datamodule)
+        elif self.trained is None:
             self.model.build(self.datamodule.task)  # so that bad data leaves no folder of logs
         else:
             self.model = self.trained
@@ -191,9 +196,12 @@ class Command(LightningCLI):
             raise ValueError("there is nothing to do: the trainer's limits allow no batch")
 
     def predict(self, **arguments: Any) -> None:
-        output = self.options.output
+        source, config = self.datamodule, self.options
+        output = config.output or f"predictions.{'csv' if source.writes_table else 'tsv'}"
+        require_safe_output(output, config.ckpt_path, *self.files)
+        self.model.all_probabilities = config.probabilities
         arguments.update(ckpt_path=None, return_predictions=False)
-        with replacing(output) as path, path.open("w", encoding="utf-8", newline="") as file:
-            self.trainer.callbacks.append(_RowWriter(file))  # type: ignore[attr-defined]
+        with predictions.writer(output, source, self.model) as writer:
+            self.trainer.callbacks.append(writer)  # type: ignore[attr-defined]
             self.trainer.predict(**arguments)
         print(f"Wrote {output}")

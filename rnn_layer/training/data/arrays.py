@@ -11,7 +11,9 @@ from numpy.lib import format as npy
 from rnn_layer.training.data.examples import Examples, ExampleSource
 from rnn_layer.training.data.source import Split
 from rnn_layer.training.limits import memory, too_large
+from rnn_layer.training.objectives import TargetType
 from rnn_layer.training.scaler import Scaler
+from rnn_layer.training.scores import IGNORED
 from rnn_layer.training.task import Encoder, Task
 from rnn_layer.training.vocabulary import Vocabulary
 
@@ -61,8 +63,45 @@ def _whole_numbers(name: str, values: np.ndarray) -> np.ndarray:
     return values
 
 
+def _has_fractions(y: np.ndarray) -> bool:
+    return y.dtype.kind == "f" and bool((y[np.isfinite(y)] % 1).any())
+
+
+def _labels(y: np.ndarray) -> np.ndarray:
+    if y.dtype.kind in "SU":
+        return np.char.decode(y) if y.dtype.kind == "S" else y
+    return _whole_numbers("y", np.where(np.isnan(y), IGNORED, y) if y.dtype.kind == "f" else y)
+
+
+def _numbers(y: np.ndarray) -> np.ndarray:
+    if y.dtype.kind not in "biuf" or np.isinf(y).any():
+        raise ValueError("y must hold finite numbers, or NaN where there is no target")
+    # -100 is the padding of labels, and among numbers it is one like any other.
+    return y.reshape(len(y), -1).astype(np.float32 if y.dtype == np.float32 else np.float64)
+
+
+def _targets(y: np.ndarray, real: np.ndarray, kind: TargetType | None) -> tuple[np.ndarray, bool]:
+    """The targets of the real steps or of the sequences, and whether they are the former."""
+    count, steps = real.shape
+    y = y[:, 0] if y.shape[:2] == (count, 1) else y
+    per_step = y.shape[:2] == real.shape and steps > 1
+    if y.shape[:1] == (count,) and y.ndim <= 2 + per_step and y.size:
+        targets = y[real] if per_step else y
+        if kind == "numbers" or (kind is None and _has_fractions(targets)):
+            return _numbers(targets), per_step
+        if targets.ndim == 1:
+            return _labels(targets), per_step
+    raise ValueError(
+        f"y must have shape ({count},) or ({count}, {steps}) to match x, but has {y.shape}; "
+        "with target_type numbers, it may have one more axis"
+    )
+
+
 def _examples(
-    x: np.ndarray, y: np.ndarray | None = None, lengths: np.ndarray | None = None
+    kind: TargetType | None,
+    x: np.ndarray,
+    y: np.ndarray | None = None,
+    lengths: np.ndarray | None = None,
 ) -> Examples:
     are_ids = x.ndim == 2 and x.dtype.kind in "iu"
     if not x.size or not (are_ids or (x.ndim == 3 and x.dtype.kind in "biuf")):
@@ -93,19 +132,11 @@ def _examples(
         kept = kept.astype(np.float32 if is_narrow else np.float64, copy=False)
     if y is None:
         return Examples(kept, lengths, None, False)
-    y = y[:, 0] if y.shape == (count, 1) else y
-    if y.shape not in ((count,), (count, steps)):
-        raise ValueError(
-            f"y must have shape ({count},) or ({count}, {steps}) to match x, but has {y.shape}"
-        )
-    labels = y[real] if y.ndim == 2 else y
-    labels = np.char.decode(labels) if labels.dtype.kind == "S" else labels
-    labels = labels if labels.dtype.kind == "U" else _whole_numbers("y", labels)
-    return Examples(kept, lengths, labels, y.ndim == 2)
+    return Examples(kept, lengths, *_targets(y, real, kind))
 
 
 class Arrays(ExampleSource):
-    """An .npz with x (N, T, I) or ids (N, T), labels y (N,) or (N, T), and optional lengths (N,).
+    """An .npz with x (N, T, I) or ids (N, T), targets y (N,) or (N, T), and optional lengths (N,).
 
     Args:
         path: The archive to train on, or to predict for.
@@ -113,9 +144,11 @@ class Arrays(ExampleSource):
         test_path: The archive to test on.
         batch_size: Sequences for each process.
         seed: For the order of the training sequences.
+        target_type: Without one, a y that has fractions is numbers, and any other is labels.
     """
 
     suffixes = ".npz", ".npy"
+    fixed_options = ("target_type",)
 
     def __init__(
         self,
@@ -124,13 +157,18 @@ class Arrays(ExampleSource):
         test_path: str | Path | None = None,
         batch_size: int = 32,
         seed: int = 0,
+        target_type: TargetType | None = None,
     ) -> None:
         super().__init__(path, val_path, test_path, batch_size)
-        self.seed = seed
+        self.seed, self.target_type = seed, target_type
 
-    def read(self, path: Path) -> Examples:
+    def read(self, path: Path, split: Split) -> Examples:
+        kind = self.settled_type(self.settled_task(split), ["y"])
         try:
-            return _examples(**_load(path))
+            arrays = _load(path)
+            if split == "predict":
+                arrays.pop("y", None)
+            return _examples(kind, **arrays)
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
 
@@ -139,11 +177,12 @@ class Arrays(ExampleSource):
             return Scaler.learn(steps)
         return Vocabulary([None, *np.unique(steps).tolist()])  # 0 is all that training did not see
 
-    def encoded(self, steps: np.ndarray, split: Split, task: Task) -> np.ndarray:
+    def encoded(self, examples: Examples, split: Split, task: Task) -> Examples:
+        steps = examples.steps
         wanted = f"{task.input_size} features" if isinstance(task.inputs, Scaler) else "ids"
         found = "ids" if steps.ndim == 1 else f"{steps.shape[1]} features"
         if found != wanted:
             raise ValueError(
                 f"{self.file_name(split)}: x has {found}, but the training data has {wanted}"
             )
-        return super().encoded(steps, split, task)
+        return super().encoded(examples, split, task)

@@ -1,5 +1,8 @@
 """Token tagging from CoNLL-U files."""
 
+import itertools
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -10,15 +13,27 @@ from conllu.parser import DEFAULT_FIELDS, parse_line
 from rnn_layer.training.data.decoding import decoded, is_utf8
 from rnn_layer.training.data.examples import Examples, ExampleSource
 from rnn_layer.training.data.loader import Batches
+from rnn_layer.training.data.source import Keys, Split
 from rnn_layer.training.task import Batch, Task
 from rnn_layer.training.vocabulary import WordParts
+
+_WORD_LINE = re.compile(r"^ *\d+\t", re.MULTILINE)
+
+
+def _as_conllu(sentences: str, vocabulary: WordParts) -> Iterator[str]:
+    for sentence in filter(str.strip, sentences.split("\n")):
+        yield f"# text = {' '.join(sentence.split())}"
+        for number, word in enumerate(vocabulary.split(sentence), 1):
+            yield "\t".join([str(number), word, *"_" * 8])
+        yield ""
 
 
 class Conllu(ExampleSource):
     """Sentences in CoNLL-U, with a tag for each word.
 
     Args:
-        path: The file to train on, or to predict for.
+        path: The file to train on, or to predict for. For that, it may have a plain sentence in
+            each line.
         val_path: The file to validate on. Without one, a tenth of `path` is held out.
         test_path: The file to test on.
         column: The tags to learn.
@@ -66,12 +81,19 @@ class Conllu(ExampleSource):
         tag = fields[DEFAULT_FIELDS.index(self.column)].strip()
         return fields[1], None if tag == "_" else tag
 
-    def read(self, path: Path) -> Examples:
-        data, words, lengths = path.read_bytes(), [], [0]
-        text = decoded(
-            data, "utf-8" if is_utf8(data) else self.encoding, path
-        )  # as the format says
-        for number, line in enumerate(map(str.strip, text.split("\n")), 1):
+    def _lines(self, path: Path, split: Split) -> list[str]:
+        data = path.read_bytes()
+        text = decoded(data, "utf-8" if is_utf8(data) else self.encoding, path)  # as is the format
+        is_conllu = path.suffix.lower() in self.suffixes or _WORD_LINE.search(text)
+        if split != "predict" or is_conllu:
+            return text.removesuffix("\n").split("\n")
+        vocabulary = self._task_in_use.inputs
+        assert isinstance(vocabulary, WordParts)
+        return list(_as_conllu(text, vocabulary))
+
+    def read(self, path: Path, split: Split) -> Examples:
+        lines, words, lengths = self._lines(path, split), [], [0]
+        for number, line in enumerate(map(str.strip, lines), 1):
             if not line and lengths[-1]:
                 lengths.append(0)
             elif line and not line.startswith("#"):
@@ -85,7 +107,22 @@ class Conllu(ExampleSource):
         if not words:
             raise ValueError(f"{path} has no sentences")
         forms, tags = np.array(words, object).T
-        return Examples(forms, np.trim_zeros(np.array(lengths, np.int64)), tags, True)
+        legend = lines if split == "predict" else None
+        return Examples(forms, np.trim_zeros(np.array(lengths, np.int64)), tags, True, legend)
+
+    def keys(self) -> Keys:
+        forms, lengths, *_ = self.part("predict")
+        sentences = np.repeat(np.arange(len(lengths)), lengths) + 1
+        return Keys(["sentence", "word"], zip(sentences, forms, strict=True))
+
+    def tagged(self, tags: Iterable[list[str]]) -> Iterator[str]:
+        """The lines of the file to predict for, with these tags for its sentences."""
+        each = itertools.chain.from_iterable(tags)
+        for line in self.part("predict").legend:
+            fields = line.split("\t")
+            if _WORD_LINE.match(line):
+                fields[DEFAULT_FIELDS.index(self.column)] = next(each)
+            yield "\t".join(fields) + "\n"
 
     def learn_inputs(self, steps: np.ndarray) -> WordParts:
         return WordParts.learn(steps)

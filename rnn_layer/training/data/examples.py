@@ -1,8 +1,10 @@
-"""Separate sequences of any length: the held-out part, labels and padded batches."""
+"""Separate sequences of any length: the held-out part, targets and padded batches."""
 
+import dataclasses
 import functools
+import zlib
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,8 +12,18 @@ import torch
 from rnn_layer.training.data.file_source import FileSource
 from rnn_layer.training.data.loader import Batches
 from rnn_layer.training.data.source import Split
-from rnn_layer.training.objectives import IGNORED, Labels, distinct
-from rnn_layer.training.task import Batch, Encoder, Task
+from rnn_layer.training.objectives import (
+    NO_LABEL,
+    Labels,
+    Numbers,
+    Objective,
+    Target,
+    TargetType,
+    blanked,
+    distinct,
+)
+from rnn_layer.training.scores import IGNORED
+from rnn_layer.training.task import Batch, Encoder, Origin, Task
 from rnn_layer.training.vocabulary import Vocabulary
 
 SORTED_BATCHES = 16  # batches whose sequences are sorted by length together, to save padding
@@ -23,45 +35,75 @@ class Examples(NamedTuple):
 
     steps: np.ndarray  # (all steps, ...)
     lengths: np.ndarray  # (N,)
-    labels: np.ndarray | None  # (all steps,) or (N,); see `objectives.NO_LABEL`
+    # For each step or each sequence: a label (see `objectives.NO_LABEL`), or a row of numbers.
+    labels: np.ndarray | None
     per_step: bool
+    legend: Any = None  # whatever else the source has read
 
     def subset(self, kept: np.ndarray) -> "Examples":
         kept_steps = np.repeat(kept, self.lengths)
         labels = None if self.labels is None else self.labels[kept_steps if self.per_step else kept]
-        return Examples(self.steps[kept_steps], self.lengths[kept], labels, self.per_step)
+        return self._replace(
+            steps=self.steps[kept_steps], lengths=self.lengths[kept], labels=labels
+        )
+
+    def digests(self) -> np.ndarray:
+        """32 bits for each sequence, which depend on its steps and its targets alone."""
+        assert self.labels is not None
+        starts = self.lengths.cumsum() - self.lengths
+        places = np.arange(len(self.steps)) - np.repeat(starts, self.lengths)
+        steps = _hashed(places.view(np.uint64), self.steps)
+        whole = np.add.reduceat(_hashed(steps, self.labels) if self.per_step else steps, starts)
+        return (whole if self.per_step else _hashed(whole, self.labels)).astype("<u4")
 
 
-def held_out(examples: Examples) -> np.ndarray:
-    """A random tenth that has each label's share of the sequences, and takes no label away."""
+def _hashed(hashes: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Each of the 64-bit hashes, stirred with its row of values."""
+    for column in values.reshape(len(values), -1).T:
+        if column.dtype.kind in "OU":
+            texts = (str(value).encode("utf-8", "replace") for value in column)
+            column = np.fromiter(map(zlib.crc32, texts), np.float64, len(column))
+        hashes = hashes ^ column.astype(np.float64).view(np.uint64)
+        for _ in range(2):
+            hashes ^= hashes >> np.uint64(32)
+            hashes *= np.uint64(0x9E3779B97F4A7C15)
+    return hashes ^ (hashes >> np.uint64(32))
+
+
+def held_out(examples: Examples, inherited: bytes | None = None) -> np.ndarray:
+    """A random tenth that has each label's share of the sequences, and takes no label away.
+
+    It has none of the sequences whose digests are `inherited`.
+    """
     assert examples.labels is not None
     count = len(examples.lengths)
     owners = (
         np.repeat(np.arange(count), examples.lengths) if examples.per_step else np.arange(count)
     )
-    labels = Vocabulary([None, *distinct(examples.labels)]).encode(examples.labels)
+    if examples.labels.ndim == 2:  # numbers, of which only the missing ones stand apart
+        labels = np.isnan(examples.labels).all(1).astype(np.int64)
+    else:
+        labels = Vocabulary([None, *distinct(examples.labels)]).encode(examples.labels)
     rarity = np.bincount(labels).argsort(kind="stable").argsort()
     rarest = np.full(count, len(rarity))
     np.minimum.at(rarest, owners, rarity[labels])
     order = np.lexsort((np.random.default_rng(0).random(count), rarest))
-    anchors = owners[np.unique(labels, return_index=True)[1]]
-    spare = order[~np.isin(order, anchors)]
+    is_spare, chosen = np.ones(count, bool), np.zeros(count, bool)
+    is_spare[owners[np.unique(labels, return_index=True)[1]]] = False
+    if inherited:
+        is_spare &= ~np.isin(examples.digests(), np.frombuffer(inherited, "<u4"))
+    spare = order[is_spare[order]]
     wanted = min(len(spare), max(1, round(count / 10)))
-    return np.isin(
-        np.arange(count),
-        spare[((np.arange(wanted) + 0.5) * len(spare) / max(1, wanted)).astype(int)],
-    )
+    chosen[spare[((np.arange(wanted) + 0.5) * len(spare) / max(1, wanted)).astype(int)]] = True
+    return chosen
 
 
 def padded_batches(
-    steps: torch.Tensor | np.ndarray,
-    lengths: torch.Tensor,
-    targets: torch.Tensor,
-    per_step: bool,
-    rows: int,
-    seed: int | None,
+    examples: Examples, encoded_targets: np.ndarray, per_step: bool, rows: int, seed: int | None
 ) -> Batches:
     """In the given order, or, with a seed, in a new random order each epoch."""
+    steps = examples.steps if examples.steps.dtype.kind == "f" else torch.from_numpy(examples.steps)
+    lengths, targets = torch.from_numpy(examples.lengths), torch.from_numpy(encoded_targets)
     starts, count = lengths.cumsum(0) - lengths, -(-len(lengths) // rows)
 
     @functools.lru_cache(1)
@@ -84,8 +126,13 @@ def padded_batches(
         own = lengths[chosen]
         time = torch.arange(int(own.max()))[:, None]
         places = (starts[chosen] + time).clamp(max=len(steps) - 1)
-        wanted = targets[places].masked_fill(time >= own, IGNORED) if per_step else targets[chosen]
-        return Batch(steps[places.numpy()], wanted, None if own.min() == len(time) else own)
+        wanted = blanked(targets[places], time >= own) if per_step else targets[chosen]
+        x = steps[places.numpy()]
+        return Batch(
+            x.long() if isinstance(x, torch.Tensor) else x,
+            wanted,
+            None if own.min() == len(time) else own,
+        )
 
     shortest, longest = int(lengths.min()), int(lengths.max())
     span = f"{longest:,}" if shortest == longest else f"{shortest:,} to {longest:,}"
@@ -99,14 +146,34 @@ def _canonical(values: np.ndarray) -> bytes:
     return values.astype("<f8" if values.dtype.kind == "f" else "<i8").tobytes()
 
 
-def _labels(examples: Examples, name: str) -> np.ndarray:
-    if examples.labels is None or not distinct(examples.labels):
+def targets_of(examples: Examples, name: str) -> np.ndarray:
+    labels = examples.labels
+    if labels is not None and labels.ndim == 2 and np.isnan(labels).all():
+        raise ValueError(f"{name} has no targets")
+    if labels is None or (labels.ndim == 1 and all(label in NO_LABEL for label in labels)):
         raise ValueError(f"{name} has no labels")
-    return examples.labels
+    return labels
+
+
+def no_targets(count: int) -> np.ndarray:
+    return np.full(count, IGNORED)
+
+
+def unlabelled_batches(examples: Examples, rows: int) -> Batches:
+    return padded_batches(examples, no_targets(len(examples.lengths)), False, rows, None)
 
 
 class ExampleSource(FileSource[Examples]):
     seed: int
+    target_type: TargetType | None = None
+
+    def settled_type(self, task: Task | None, names: list[str]) -> TargetType | None:
+        """That of the targets, unless it is for their values to say."""
+        if task is not None:
+            return "numbers" if isinstance(task.objective, Numbers) else "labels"
+        earlier = self.parent and self.parent.objective
+        goes_on = isinstance(earlier, Numbers) and earlier.has_names(names)
+        return self.target_type or ("numbers" if goes_on else None)
 
     def learn_inputs(self, steps: np.ndarray) -> Encoder:
         raise NotImplementedError
@@ -118,43 +185,53 @@ class ExampleSource(FileSource[Examples]):
                 for start in range(0, len(values), HASHED_ROWS):
                     yield _canonical(values[start : start + HASHED_ROWS])
 
+    @property
+    def _inherited(self) -> bytes | None:
+        return self.inherited or getattr(self._of_model("origin"), "inherited", None)
+
     def divide(self, content: Examples, held: bool, name: str) -> Examples:
-        _labels(content, name)
-        chosen = held_out(content)
+        targets_of(content, name)
+        chosen = held_out(content, inherited := self._inherited)
         if not chosen.any():
+            lack = "has too little that is new to the weights" if inherited else "is too short"
             raise ValueError(
-                f"{name} is too short to hold out a part for validation: give --data.val_path"
+                f"{name} {lack} to hold out a part for validation: give --data.val_path"
             )
         return content.subset(chosen == held)
 
+    def origin(self) -> Origin:
+        trained = np.unique(self.part("train").digests()).tobytes()
+        return dataclasses.replace(super().origin(), trained=trained, inherited=self._inherited)
+
+    def learn_objective(self, content: Examples, names: list[str]) -> Objective:
+        targets = targets_of(content, self.file_name("train"))
+        place: Target = "each step" if content.per_step else "sequence"
+        if targets.ndim == 2:
+            return Numbers.learn(targets, names, place)
+        return Labels(Vocabulary(distinct(targets)), place)
+
     def learn_from(self, content: Examples) -> Task:
-        labels = Vocabulary(distinct(_labels(content, self.file_name("train"))))
-        objective = Labels(labels, "each step" if content.per_step else "sequence")
+        count = targets_of(content, self.file_name("train"))[:1].size
+        objective = self.learn_objective(
+            content, [f"y{i}" for i in range(count)] if count > 1 else ["y"]
+        )
         return Task(type(self).__name__, self.learn_inputs(content.steps), objective)
 
-    def encoded(self, steps: np.ndarray, split: Split, task: Task) -> np.ndarray:
-        return task.inputs.encode(steps)
+    def encoded(self, examples: Examples, split: Split, task: Task) -> Examples:
+        return examples._replace(steps=task.inputs.encode(examples.steps))
 
     def batches(self, split: Split, task: Task, rows: int) -> Batches:
-        examples, name, per_step = self.part(split), self.describe(split), task.objective.per_step
-        x = self.encoded(examples.steps, split, task)
+        examples, name = self.encoded(self.part(split), split, task), self.describe(split)
         if split == "predict":
-            targets = np.full(len(x) if per_step else len(examples.lengths), IGNORED)
-        else:
-            labels = _labels(examples, name)
-            if examples.per_step != per_step:
-                place = "each step" if per_step else "each sequence"
-                raise ValueError(f"{name} must have one label for {place}")
-            targets = task.objective.encode(labels, name)
+            return unlabelled_batches(examples, rows)
+        labels, objective = targets_of(examples, name), task.objective
+        if examples.per_step != objective.per_step:
+            raise ValueError(f"{name} must have one label for {objective.place}")
+        seed = self.seed if split == "train" else None
         batches = padded_batches(
-            x if x.dtype.kind == "f" else torch.from_numpy(x),
-            torch.from_numpy(examples.lengths),
-            torch.from_numpy(targets),
-            per_step,
-            rows,
-            self.seed if split == "train" else None,
+            examples, objective.encode(labels, name), objective.per_step, rows, seed
         )
-        return self.augmented(batches, x, task) if split == "train" else batches
+        return self.augmented(batches, examples.steps, task) if split == "train" else batches
 
     def augmented(self, clean: Batches, x: np.ndarray, task: Task) -> Batches:
         """The training batches, with any noise that the source adds. `x` is all their steps."""

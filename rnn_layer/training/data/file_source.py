@@ -13,6 +13,7 @@ from rnn_layer.training.task import Origin, Task
 
 Content = TypeVar("Content")
 Location = str | Path | None
+_FINE_TUNE = "start a new run from these weights, with fit --init_from"
 
 
 class _File(NamedTuple, Generic[Content]):
@@ -40,9 +41,9 @@ class FileSource(Source, Generic[Content]):
     ) -> None:
         super().__init__(batch_size)
         self.path, self.val_path, self.test_path = path, val_path, test_path
-        self._files: dict[str, _File[Content]] = {}
+        self._files: dict[tuple[str, bool], _File[Content]] = {}
 
-    def read(self, path: Path) -> Content:
+    def read(self, path: Path, split: Split) -> Content:
         raise NotImplementedError
 
     def essence(self, content: Content) -> Iterable[bytes]:
@@ -59,6 +60,10 @@ class FileSource(Source, Generic[Content]):
     def learn(self) -> Task:
         return self.learn_from(self.part("train"))
 
+    def settled_task(self, split: Split) -> Task | None:
+        """The task by which to read a split, unless it is yet to be learnt from that one."""
+        return self._task_in_use if split != "train" or self._of_model("task") else None
+
     def _option(self, split: Split) -> str:
         has_own_file = split == "test" or (split == "val" and self.val_path is not None)
         return f"{split}_path" if has_own_file else "path"
@@ -73,15 +78,16 @@ class FileSource(Source, Generic[Content]):
         location = self.location(split)
         if location is None:
             raise ValueError(f"there is no {split} data: give --data.{self._option(split)}")
-        return self.read(existing(location))
+        return self.read(existing(location), split)
 
     def _file(self, split: Split) -> _File[Content]:
-        if (name := self.file_name(split)) not in self._files:
+        # A file is read more leniently to predict for it.
+        if (key := (self.file_name(split), split == "predict")) not in self._files:
             content, digest = self.whole(split), hashlib.sha256()
             for piece in self.essence(content):
                 digest.update(piece)
-            self._files[name] = _File(content, digest.hexdigest())
-        return self._files[name]
+            self._files[key] = _File(content, digest.hexdigest())
+        return self._files[key]
 
     def teardown(self, stage: str) -> None:
         super().teardown(stage)
@@ -118,7 +124,7 @@ class FileSource(Source, Generic[Content]):
         if has_its_path and not same:
             raise ValueError(
                 f"{self.file_name(split)} has changed since the model was trained on it, so its "
-                "examples can no longer be told from held-out ones: restore it, or start a new run"
+                f"examples can no longer be told from held-out ones: restore it, or {_FINE_TUNE}"
             )
         return same
 
@@ -127,9 +133,10 @@ class FileSource(Source, Generic[Content]):
             return
         name = self.file_name("train")
         if not self._was_trained_on("train", origin):
-            raise ValueError(f"{name} is not the data that this run began on: start a new run")
+            raise ValueError(f"{name} is not the data that this run began on: {_FINE_TUNE}")
         if self.holds_out("train") and not self._held_out_by(origin):
             raise ValueError(f"this run has trained on all of {name}: give --data.val_path")
+        self.inherited = origin.inherited
 
     def holds_out(self, split: Split) -> bool:
         """Whether the split is only a part of its file."""

@@ -12,8 +12,9 @@ from rnn_layer import checks
 from rnn_layer.training.data.loader import Batches
 from rnn_layer.training.data.source import Source, Split
 from rnn_layer.training.limits import require_memory
-from rnn_layer.training.objectives import IGNORED, Labels
+from rnn_layer.training.objectives import Labels
 from rnn_layer.training.scaler import Scaler
+from rnn_layer.training.scores import IGNORED
 from rnn_layer.training.task import Batch, Task
 from rnn_layer.training.vocabulary import Vocabulary
 

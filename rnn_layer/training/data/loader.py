@@ -3,7 +3,9 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from rnn_layer.training.objectives import IGNORED
+import torch
+
+from rnn_layer.training.objectives import blanked
 from rnn_layer.training.task import Batch
 
 
@@ -37,7 +39,8 @@ class Loader:
         # A rank with no row of its own must still take part, so it gets one with no targets.
         idle = self.rank >= x.shape[1]
         rows = slice(1) if idle else slice(self.rank, None, self.ranks)
-        targets = targets[..., rows].clone().fill_(IGNORED) if idle else targets[..., rows]
+        targets = targets[..., rows, :] if targets.is_floating_point() else targets[..., rows]
+        targets = blanked(targets, torch.tensor(idle))
         return Batch(x[:, rows], targets, None if lengths is None else lengths[rows], continues)
 
     def state_dict(self) -> dict[str, int]:

@@ -1,7 +1,8 @@
 """The base of all data sources."""
 
 import functools
-from typing import Any, ClassVar, Literal
+from collections.abc import Iterable
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from pytorch_lightning import LightningDataModule
 
@@ -12,16 +13,27 @@ from rnn_layer.training.task import Origin, Task
 Split = Literal["train", "val", "test", "predict"]
 
 
+class Keys(NamedTuple):
+    """The columns by which a reader can tell what each prediction is for."""
+
+    names: list[str]
+    rows: Iterable[tuple[Any, ...] | None]  # one for each target; None leaves that one out
+    unanswered: Iterable[tuple[Any, ...]] = ()  # rows that come first, and have no prediction
+
+
 class Source(LightningDataModule):
     """Reads data, and cuts it into batches. The task's encoders and objective do the encoding."""
 
     suffixes: ClassVar[tuple[str, ...]] = ()  # of the files for which the command picks this source
     fixed_options: ClassVar[tuple[str, ...]] = ()  # those that a trained model depends on
+    writes_table: ClassVar = False  # its predictions always come with their keys
 
     def __init__(self, batch_size: int) -> None:
         super().__init__()
         checks.require_positive_int("batch_size", batch_size)
         self.batch_size = batch_size
+        self.parent: Task | None = None  # of the model whose weights the run starts from
+        self.inherited: bytes | None = None  # see `Origin`
         self._batches: dict[tuple[Split, int, int], Batches] = {}
 
     def learn(self) -> Task:
@@ -39,6 +51,19 @@ class Source(LightningDataModule):
         """The same for the same content, wherever and however it was saved."""
         raise NotImplementedError
 
+    def keys(self) -> Keys | None:
+        """Of the data to predict for. Without any, its sequences and steps are numbered."""
+        return None
+
+    def inherit(self, task: Task, origin: Origin | None) -> None:
+        """Make the task an extension of a trained model's."""
+        self.require_kind(task)
+        self.parent = task
+        vars(self).pop("task", None)
+        self.teardown("fit")
+        if origin is not None:
+            self.inherited = (origin.inherited or b"") + (origin.trained or b"") or None
+
     def origin(self) -> Origin | None:
         """What a model that trains on this should remember of it."""
         return None
@@ -49,7 +74,7 @@ class Source(LightningDataModule):
     @functools.cached_property
     def task(self) -> Task:
         """The sizes, vocabulary and scaling that the training split gives."""
-        return self.learn()
+        return self.learn() if self.parent is None else self.parent.extended(self.learn())
 
     def _of_model(self, name: str) -> Any:
         return getattr(self.trainer and self.trainer.lightning_module, name, None)

@@ -10,10 +10,11 @@ from rnn_layer import checks
 from rnn_layer.training.data.decoding import decoded
 from rnn_layer.training.data.file_source import FileSource
 from rnn_layer.training.data.loader import Batches
-from rnn_layer.training.data.source import Split
-from rnn_layer.training.objectives import IGNORED, RunningText
-from rnn_layer.training.task import Batch, Task
-from rnn_layer.training.vocabulary import PIECE, TextVocabulary, Unit, boundary
+from rnn_layer.training.data.source import Keys, Split
+from rnn_layer.training.data.streams import streams
+from rnn_layer.training.objectives import RunningText
+from rnn_layer.training.task import Task
+from rnn_layer.training.vocabulary import PIECE, TextVocabulary, Unit, boundary, tokens_of
 
 
 class Text(FileSource[str]):
@@ -59,7 +60,7 @@ class Text(FileSource[str]):
     def whole(self, split: Split) -> str:
         return "\n".join(topics.values()) if self._is_reference(split) else super().whole(split)
 
-    def read(self, path: Path) -> str:
+    def read(self, path: Path, split: Split) -> str:
         return decoded(path.read_bytes(), self.encoding, path)
 
     def essence(self, content: str) -> Iterator[bytes]:
@@ -81,7 +82,7 @@ class Text(FileSource[str]):
         return Task(type(self).__name__, vocabulary, RunningText(vocabulary, "next token"))
 
     def batches(self, split: Split, task: Task, rows: int) -> Batches:
-        vocabulary, unit = task.objective.vocabulary, self._unit
+        vocabulary, unit = task.inputs, self._unit
         # A line end goes first, so that the first real token is a target too.
         texts = "\n", self.part(split)
         ids = torch.cat([torch.from_numpy(vocabulary.encode(text)) for text in texts])
@@ -97,14 +98,7 @@ class Text(FileSource[str]):
         elif split != "train":  # each stream starts cold, so few are short
             rows = min(rows, -(-tokens // (4 * self.window)))
         length = tokens // rows if split == "train" else -(-tokens // rows)
-        starts, count = torch.arange(rows) * length, -(-length // self.window)
+        return streams(ids[:-1], ids[1:], rows, length, self.window, f"{tokens:,} {unit}")
 
-        def window_at(position: int) -> Batch:
-            first = position % count * self.window
-            places = starts + torch.arange(first, min(first + self.window, length) + 1)[:, None]
-            found = ids[places.clamp(max=tokens)].long()
-            return Batch(
-                found[:-1], found[1:].masked_fill(places[1:] > tokens, IGNORED), None, first > 0
-            )
-
-        return Batches(count, window_at, f"{tokens:,} {unit}")
+    def keys(self) -> Keys:
+        return Keys(["after"], zip(tokens_of(self.part("predict"), self._unit)))

@@ -1,0 +1,204 @@
+"""The cells of a CSV, TSV or Parquet file, as text in DuckDB, under their column names."""
+
+import contextlib
+import csv
+import glob
+import re
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+import duckdb
+import numpy as np
+
+from rnn_layer.training.data.decoding import decoded, is_utf8
+from rnn_layer.training.wording import listed
+
+PARQUET = ".parquet", ".pq"
+TAB_SEPARATED = ".tsv", ".tab"
+TITLE_LINES = 50  # the most that may stand above the header
+SAMPLE = 1 << 16  # characters from which the separator is found
+
+_FILLER = "\x1e"  # for empty lines, which DuckDB would not count as rows
+_NO_SEPARATOR = "\x1f"
+_CSV = "quote='\"', escape='\"', comment='', header=false, all_varchar=true"
+_TOTALS = "(?i)(grand )?(totals?|sum):?"
+
+
+def _folded(name: str) -> str:
+    return " ".join(name.split()).casefold()
+
+
+class _Header(NamedTuple):
+    line: int
+    separator: str
+    names: list[str]
+
+
+def _header(db: Any, text: str, wanted: Sequence[str], scratch: Path) -> _Header:
+    """Of the first lines, the one that has the wanted names, with the separator from there on.
+
+    Left to find the line itself, DuckDB takes a padded title for it, or skips rows of data.
+    """
+    lines, names = text[:SAMPLE].split("\n"), set(map(_folded, wanted))
+    lines[0] = text.partition("\n")[0] if len(lines) == 1 else lines[0]
+    filled = [i for i, line in enumerate(lines[: TITLE_LINES + 1]) if re.search(r"\w", line)]
+    likely = [i for i in filled if any(name in _folded(lines[i]) for name in names)]
+
+    def at(line: int) -> _Header:
+        scratch.write_bytes("\n".join(lines[line:-1][:20] or lines[line:]).encode())
+        query = f"select Delimiter from sniff_csv(?, {_CSV}, skip=0, ignore_errors=true)"
+        try:
+            ((separator,),) = db.execute(query, [glob.escape(str(scratch))]).fetchall()
+            cells = next(csv.reader(lines[line:], delimiter=separator, skipinitialspace=True))
+        except (duckdb.Error, csv.Error):  # a title need not be CSV
+            separator, cells = ",", [lines[line]]
+        return _Header(line, separator, [" ".join(cell.split()) for cell in cells])
+
+    def merit(header: _Header) -> tuple[int, int, bool]:
+        words = sum(any(map(str.isalpha, name)) for name in header.names)
+        heads_rows = header.line + 1 in filled
+        return len(names.intersection(map(_folded, header.names))), words, heads_rows
+
+    best = max(map(at, likely[:5]), key=merit, default=None)
+    if best is None or not merit(best)[0]:  # so that the error can say which names there are
+        best = max(map(at, filled[:10] or [0]), key=merit)
+    return best
+
+
+def _with_stray_quotes_quoted(text: str, has_tabs: bool) -> str:
+    """In TSV, a quote opens a cell only if it closes without swallowing the cells of other rows."""
+    insides = ['[^"\n]', '[^"\t]'] if has_tabs else ['[^"\n]']
+    closed = "|".join(f'(?:{inside}|"")*+"(?![^\t\n])' for inside in insides)
+
+    def quoted(cell: re.Match[str]) -> str:
+        return cell[0] if cell[1] is None else '"{}"'.format(cell[0].replace('"', '""'))
+
+    return re.sub(f'(?<![^\t\n]) *"(?:{closed}|([^\t\n]*))', quoted, text) if '"' in text else text
+
+
+class Sheet:
+    """The rows that are not empty. A column is addressed by the user's name for it."""
+
+    def __init__(self, db: Any, path: Path) -> None:
+        self.db, self.path = db, path
+        self.names: list[str] = []
+        self.separator: str | None = None  # Parquet has none
+
+    def _fill(self, source: str, file: Path, cells: Sequence[str], first_row: int) -> None:
+        trimmed = [f"nullif(trim({cell}), '') as c{i}" for i, cell in enumerate(cells)]
+        self.db.execute(
+            f"create table cells as from (select (row_number() over () + {first_row - 1})::integer "
+            f"as place, {', '.join(trimmed)} from {source}) "
+            f"where coalesce({', '.join(f'c{i}' for i in range(len(cells)))}) is not null",
+            [glob.escape(str(file.absolute()))],
+        )
+
+    def load_parquet(self) -> None:
+        source = "read_parquet(?, hive_partitioning=false)"
+        described = self.db.execute(f"describe from {source}", [glob.escape(str(self.path))])
+        self.names = [name for name, *_ in described.fetchall()]
+        cells = [f"nfc_normalize(#{i + 1}::varchar)" for i in range(len(self.names))]
+        self._fill(source, self.path, cells, 1)
+
+    def _copy_from_header(self, wanted: Sequence[str], encoding: str | None, copy: Path) -> int:
+        """Write the table alone, in UTF-8, and return how many lines stood above it."""
+        data = self.path.read_bytes()
+        text = decoded(data, encoding or ("utf-8" if is_utf8(data) else None), self.path)
+        del data
+        line, self.separator, self.names = _header(self.db, text, wanted, copy)
+        if len(self.names) == 1:
+            self.separator = "\t" if self.path.suffix.lower() in TAB_SEPARATED else _NO_SEPARATOR
+        text = re.sub("\n(?=\n)", f"\n{_FILLER}", text.split("\n", line)[-1])
+        if self.separator == "\t":
+            text = _with_stray_quotes_quoted(text, len(self.names) > 1)
+        with copy.open("w", encoding="utf-8", newline="") as file:
+            file.writelines(["\n" * line, text])  # so that DuckDB's errors count lines as we do
+        return line
+
+    def load_text(self, wanted: Sequence[str], encoding: str | None) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            copy = Path(folder, "table")
+            above = self._copy_from_header(wanted, encoding, copy)
+            columns = {f"f{i}": "varchar" for i in range(len(self.names) + 1)}  # and one to spare
+            source = (
+                f"read_csv(?, {_CSV}, auto_detect=false, delim='{self.separator}', "
+                f"columns={columns}, null_padding=true, parallel=false, hive_partitioning=false, "
+                "buffer_size=4194304)"
+            )
+            cells = [f"replace({name}, '{_FILLER}', '')" for name in columns]
+            self._fill(source, copy, cells, above + 1)
+        self.db.execute(f"delete from cells where place = {above + 1}")
+        if place := self.one(f"min(place) filter (c{len(self.names)} is not null)")[0]:
+            raise ValueError(
+                f"{self.path}, row {place} has more cells than the header's {len(self.names)}: "
+                f"quote each cell that holds {self.separator!r}"
+            )
+
+    def drop_totals(self, unless_under: Sequence[str]) -> None:
+        """A last row that begins with "Total" is no data, unless the word is a text or a label."""
+        if _folded(self.names[0]) not in map(_folded, unless_under):
+            self.db.execute(
+                "delete from cells where place = (select max(place) from cells) and "
+                f"regexp_full_match(c0, '{_TOTALS}')"
+            )
+
+    def column(self, name: str) -> str:
+        """Its name in SQL. Letter case counts only where two names differ by nothing else."""
+        found = [i for i, own in enumerate(self.names) if own == name] or [
+            i for i, own in enumerate(self.names) if _folded(own) == _folded(name)
+        ]
+        if len(found) > 1:
+            raise ValueError(f"{self.path} has {len(found)} columns called {name!r}")
+        if not found:
+            names = listed([own for own in self.names if own], 100)
+            raise ValueError(f"{self.path} has no column {name!r}. Its columns are {names}")
+        return f"c{found[0]}"
+
+    def one(self, aggregates: str, *parameters: Any) -> tuple[Any, ...]:
+        return self.db.execute(f"select {aggregates} from cells", parameters).fetchall()[0]
+
+    def each(self, expression: str, *parameters: Any) -> np.ndarray:
+        """Its value in each row, which must not be null."""
+        query = f"select {expression} as value from cells"
+        return self.db.execute(query, parameters).fetchnumpy()["value"]
+
+    def texts(self, name: str) -> np.ndarray:
+        return self.each(f"coalesce({self.column(name)}, '')")
+
+    def categories(self, name: str) -> tuple[np.ndarray, np.ndarray]:
+        """The distinct texts in the order in which they come, and each row's place among them."""
+        text = f"coalesce({self.column(name)}, '')"
+        kinds = f"select {text} from cells group by all order by min(place)"
+        self.db.execute(f"create or replace type kind as enum ({kinds})")
+        found = self.db.execute("select unnest(enum_range(null::kind)) as value").fetchnumpy()
+        return found["value"], self.each(f"enum_code({text}::kind)")
+
+    def refuse(self, name: str, wrong: np.ndarray, problem: str) -> NoReturn:
+        """Name the first row that is `wrong`."""
+        query = f"select place, {self.column(name)} from cells limit 1 offset {wrong.argmax()}"
+        ((place, cell),) = self.db.execute(query).fetchall()
+        content = "the empty cell" if cell is None else listed([cell])
+        others = f" ({wrong.sum():,} rows in all)" if wrong.sum() > 1 else ""
+        raise ValueError(f"{self.path}, row {place}, column {name!r}{others}: {content} {problem}")
+
+
+@contextlib.contextmanager
+def opened(path: Path, wanted: Sequence[str], encoding: str | None) -> Iterator[Sheet]:
+    """The table whose header has the `wanted` names."""
+    config: dict[str, Any] = {"autoinstall_known_extensions": False, "temp_directory": ""}
+    with duckdb.connect(config=config | {"threads": 1}) as db:  # each thread has its own buffers
+        db.execute("set TimeZone = 'UTC'; set enable_progress_bar = false")
+        sheet = Sheet(db, path)
+        try:
+            if path.suffix.lower() in PARQUET:
+                sheet.load_parquet()
+            else:
+                sheet.load_text(wanted, encoding)
+        except duckdb.Error as error:
+            cause = re.sub(r"^[\w ]+ Error: |\s*(Possible|LINE 1).*", "", str(error), flags=re.S)
+            raise ValueError(f"{path} cannot be read as a table: {cause[:400]}") from None
+        if not sheet.one("count(*)")[0]:
+            raise ValueError(f"{path} has no rows below its header")
+        yield sheet
