@@ -45,7 +45,7 @@ class StackedNetwork(nn.Module):
         if self.embedding is not None:
             nn.init.uniform_(self.embedding.weight, -0.1, 0.1)
             if tie_weights:
-                self.head.weight = self.embedding.weight  # type: ignore[assignment]
+                self.head.weight = self.embedding.weight
 
     def _drop(self, values: Tensor) -> Tensor:
         """One mask for all of a row's steps, which disturbs its memory less."""

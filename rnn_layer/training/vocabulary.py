@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import io
 import itertools
 import re
 import string
@@ -127,7 +128,7 @@ class RowVocabulary(TextVocabulary):
             gaps = sum(text.count(" ") for text in texts)
             unit = "words" if gaps >= 3 * len(texts) else "characters"
         if unit == "characters":
-            return cls.learn("".join(texts), unit, most)
+            return cls.learn(_joined(texts), unit, most)
         counts = collections.Counter(itertools.chain.from_iterable(map(cls._words, texts)))
         # The words that come only once teach the model what to make of an unknown one.
         return cls._of_commonest({word: n for word, n in counts.items() if n > 1}, unit, most)
@@ -136,8 +137,8 @@ class RowVocabulary(TextVocabulary):
         """The ids of all texts, end to end, and their lengths. An empty one is an unknown token."""
         blank = self.UNKNOWN["characters"]
         if self.unit == "characters":
-            texts = [text or blank for text in texts]
-            return super().encode("".join(texts)), np.fromiter(map(len, texts), np.int64)
+            ids = super().encode(_joined(text or blank for text in texts))
+            return ids, np.fromiter(map(len, texts), np.int64).clip(1)
         lengths = []
 
         def words() -> Iterator[str]:
@@ -203,6 +204,13 @@ class WordParts(Vocabulary):
 
     def __str__(self) -> str:
         return f"words, from a vocabulary of {len(self):,} words and parts of words"
+
+
+def _joined(texts: Iterable[str]) -> str:
+    """`str.join` would first hold them all."""
+    whole = io.StringIO()
+    whole.writelines(texts)
+    return whole.getvalue()
 
 
 def _is_mark(character: str) -> bool:

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tests.training.runs import SMALL_TEXT, checkpoint, scalars, weights
+from tests.training.runs import SMALL_TEXT, checkpoint, save_series, scalars, weights
 
 RECORDER = """
 import torch
@@ -48,7 +48,7 @@ def on_two_processes(loopback):
     return run
 
 
-def assert_same_gradients_and_validation():
+def assert_same_gradients_and_validation(figures=("val/accuracy",)):
     for rank in 0, 1:
         assert_close(
             torch.load(f"gradients_1_{rank}.pt"),
@@ -56,7 +56,7 @@ def assert_same_gradients_and_validation():
             rtol=1e-8,
             atol=1e-10,
         )
-    for tag in "train/loss", "val/loss", "val/accuracy":
+    for tag in "train/loss", "val/loss", *figures:
         assert scalars(tag, 1) == pytest.approx(scalars(tag, 0))
 
 
@@ -76,7 +76,18 @@ def test_ragged_batches_with_accumulation(command, on_two_processes):
     )
     command(run, "--data.batch_size 12")
     on_two_processes(f"{run} --data.batch_size 3 --trainer.accumulate_grad_batches 2")
-    assert_same_gradients_and_validation()
+    assert_same_gradients_and_validation(["val/accuracy", "val/macro_f1"])
+
+
+def test_a_forecast_of_several_numbers(command, on_two_processes):
+    save_series("a.csv")  # 169 windows, so that the last batch leaves one rank without a row
+    run = (
+        "fit --data.path a.csv --data.target [x,y] --data.horizon 3 --data.window 11 "
+        f"--model.hidden_size 8 --trainer.max_epochs 1 {SHARED}"
+    )
+    command(run, "--data.batch_size 56")
+    on_two_processes(f"{run} --data.batch_size 28")
+    assert_same_gradients_and_validation(["val/mae", "val/rmse/y"])
 
 
 def test_each_rank_carries_and_resumes_its_own_streams(command, on_two_processes):

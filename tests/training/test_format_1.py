@@ -31,9 +31,9 @@ def test_it_resumes_validates_predicts_and_samples(command, name):
     command("fit", old(name), "--monitor.every_n_steps 0")
     assert_close(weights(), answers["weights"], rtol=1e-4, atol=1e-5)
     assert torch.load(checkpoint())["rnn_layer"]["format"] == 2
-    assert printed_figures(command("validate", old(name))) == pytest.approx(
-        answers["figures"], 1e-5
-    )
+    figures = printed_figures(command("validate", old(name)))
+    figures.pop("val/macro_f1", None)  # which format 1's release did not report
+    assert figures == pytest.approx(answers["figures"], 1e-5)
     command("predict", old(name), file_to_predict(name))
     assert Path("predictions.tsv").read_text("utf-8")[:300] == answers["predictions"]
     if "sample" in answers:

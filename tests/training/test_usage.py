@@ -133,7 +133,7 @@ def test_fit_says_what_it_read_and_how_a_baseline_does(command):
         assert re.fullmatch(f"Step {step} of 4: .*val/loss {loss:.4f}, .*", line)
     assert lines[-5].split()[:4] == ["at", "step", "4", f"{loss:.4f}"]
     loss = -(4 * math.log(37 / 56) + 2 * math.log(19 / 56)) / 6
-    figures = [f"{loss:.4f}", f"{math.exp(loss):.4f}", "66.67%"]
+    figures = [f"{loss:.4f}", f"{math.exp(loss):.4f}", "66.67%", "40.00%"]  # F1 is 0.8 and 0
     assert lines[-4].split() == ["baseline:", "the", "commonest", "label", *figures]
     best = str(checkpoint(name="best"))
     assert shlex.split(lines[-1])[-5:] == ["predict", "--ckpt_path", best, "--data.path", "FILE"]

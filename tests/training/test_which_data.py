@@ -53,7 +53,9 @@ def test_all_of_the_named_file_is_scored(command, arguments):
     command("fit", SMALL_ARRAYS, "--trainer.max_steps 4 --data.test_path saved.npz")
     loss, accuracy = by_hand(**save_arrays("new.npz", 50, seed=2))
     printed, split = command(arguments, "new.npz", LAST), arguments[:4].removesuffix("i")
-    assert printed_figures(printed) == pytest.approx(
+    figures = printed_figures(printed)
+    assert 0 < figures.pop(f"{split}/macro_f1") <= 1
+    assert figures == pytest.approx(
         {f"{split}/loss": loss, f"{split}/perplexity": np.exp(loss), f"{split}/accuracy": accuracy}
     )
     assert "Scored 50 targets in new.npz\n" in printed

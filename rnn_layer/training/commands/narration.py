@@ -18,14 +18,9 @@ Figures = dict[str, float]
 
 
 def _cell(name: str, value: float) -> str:
-    return format(
-        value,
-        ".2%"
-        if name in ("accuracy", "macro_f1")
-        else ".4f"
-        if value == 0 or 1e-4 <= value < 1e6
-        else ".3e",
-    )
+    if name in ("accuracy", "macro_f1"):
+        return f"{value:.2%}"
+    return format(value, ".4f" if value == 0 or 1e-4 <= value < 1e6 else ".3e")
 
 
 def _line(split: Split, figures: Figures) -> str:

@@ -10,6 +10,8 @@ from rnn_layer.training.vocabulary import normalised
 
 _log = logging.getLogger(__name__)
 
+_NUMERIC = b"0123456789.,-"
+
 
 def is_utf8(data: bytes) -> bool:
     try:
@@ -18,11 +20,22 @@ def is_utf8(data: bytes) -> bool:
         return False
 
 
-def decoded(data: bytes, encoding: str | None, path: Path) -> str:
+def _words_alone(data: bytes) -> bytes:
+    """A table's digits and separators would make "Größe" look like Big5."""
+    return data if b"\0" in data else data.translate(b" " * 64 + bytes(range(64, 256)), _NUMERIC)
+
+
+def decoded(data: bytes, encoding: str | None, path: Path, is_table: bool = False) -> str:
     """The text of the file at `path`: normalised, and with no byte-order mark."""
     if encoding is None:
         # Plain ASCII can look like UTF-7 or HZ, in which nobody saves a file.
-        found = chardet.detect(data, max_bytes=len(data), exclude_encodings=["utf-7", "hz"])
+        found = chardet.detect(
+            _words_alone(data) if is_table else data,
+            encoding_era=chardet.EncodingEra.MODERN_WEB if is_table else chardet.EncodingEra.ALL,
+            max_bytes=len(data),
+            prefer_superset=is_table,
+            exclude_encodings=["utf-7", "hz"],
+        )
         if (encoding := found["encoding"]) is None:
             raise ValueError(f"{path} does not look like text: if it is, give --data.encoding")
         if not (encoding.lower().startswith("utf") or data.isascii()):

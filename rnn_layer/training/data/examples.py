@@ -50,17 +50,23 @@ class Examples(NamedTuple):
     def digests(self) -> np.ndarray:
         """32 bits for each sequence, which depend on its steps and its targets alone."""
         assert self.labels is not None
-        starts = self.lengths.cumsum() - self.lengths
-        places = np.arange(len(self.steps)) - np.repeat(starts, self.lengths)
-        steps = _hashed(places.view(np.uint64), self.steps)
-        whole = np.add.reduceat(_hashed(steps, self.labels) if self.per_step else steps, starts)
-        return (whole if self.per_step else _hashed(whole, self.labels)).astype("<u4")
+        digests, stop = np.empty(len(self.lengths), "<u4"), 0
+        for first in range(0, len(digests), HASHED_ROWS):
+            lengths = self.lengths[rows := slice(first, first + HASHED_ROWS)]
+            starts, steps = lengths.cumsum() - lengths, slice(stop, stop := stop + lengths.sum())
+            places = np.arange(lengths.sum()) - np.repeat(starts, lengths)
+            hashes = _hashed(places.view(np.uint64), self.steps[steps])
+            if self.per_step:
+                digests[rows] = np.add.reduceat(_hashed(hashes, self.labels[steps]), starts)
+            else:
+                digests[rows] = _hashed(np.add.reduceat(hashes, starts), self.labels[rows])
+        return digests
 
 
 def _hashed(hashes: np.ndarray, values: np.ndarray) -> np.ndarray:
     """Each of the 64-bit hashes, stirred with its row of values."""
     for column in values.reshape(len(values), -1).T:
-        if column.dtype.kind in "OU":
+        if column.dtype.kind in "OTU":
             texts = (str(value).encode("utf-8", "replace") for value in column)
             column = np.fromiter(map(zlib.crc32, texts), np.float64, len(column))
         hashes = hashes ^ column.astype(np.float64).view(np.uint64)
@@ -141,7 +147,7 @@ def padded_batches(
 
 def _canonical(values: np.ndarray) -> bytes:
     """The same for the same values in any dtype."""
-    if values.dtype.kind in "OU":
+    if values.dtype.kind in "OTU":
         return repr(values.tolist()).encode()
     return values.astype("<f8" if values.dtype.kind == "f" else "<i8").tobytes()
 
@@ -166,6 +172,11 @@ def unlabelled_batches(examples: Examples, rows: int) -> Batches:
 class ExampleSource(FileSource[Examples]):
     seed: int
     target_type: TargetType | None = None
+    _division: tuple[Examples, bytes | None, np.ndarray] | None = None  # the latest, which is slow
+
+    def teardown(self, stage: str) -> None:
+        super().teardown(stage)
+        self._division = None
 
     def settled_type(self, task: Task | None, names: list[str]) -> TargetType | None:
         """That of the targets, unless it is for their values to say."""
@@ -189,18 +200,28 @@ class ExampleSource(FileSource[Examples]):
     def _inherited(self) -> bytes | None:
         return self.inherited or getattr(self._of_model("origin"), "inherited", None)
 
+    def _held_out(self, content: Examples) -> np.ndarray:
+        inherited = self._inherited
+        if not (self._division and self._division[0] is content and self._division[1] == inherited):
+            self._division = content, inherited, held_out(content, inherited)
+        return self._division[2]
+
     def divide(self, content: Examples, held: bool, name: str) -> Examples:
         targets_of(content, name)
-        chosen = held_out(content, inherited := self._inherited)
+        chosen = self._held_out(content)
         if not chosen.any():
-            lack = "has too little that is new to the weights" if inherited else "is too short"
+            lack = (
+                "has too little that is new to the weights" if self._inherited else "is too short"
+            )
             raise ValueError(
                 f"{name} {lack} to hold out a part for validation: give --data.val_path"
             )
         return content.subset(chosen == held)
 
     def origin(self) -> Origin:
-        trained = np.unique(self.part("train").digests()).tobytes()
+        content = self._file("train").content
+        kept = ~self._held_out(content) if self.holds_out("train") else slice(None)
+        trained = content.digests()[kept].tobytes()
         return dataclasses.replace(super().origin(), trained=trained, inherited=self._inherited)
 
     def learn_objective(self, content: Examples, names: list[str]) -> Objective:

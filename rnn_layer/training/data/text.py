@@ -83,6 +83,7 @@ class Text(FileSource[str]):
 
     def batches(self, split: Split, task: Task, rows: int) -> Batches:
         vocabulary, unit = task.inputs, self._unit
+        assert isinstance(vocabulary, TextVocabulary)
         # A line end goes first, so that the first real token is a target too.
         texts = "\n", self.part(split)
         ids = torch.cat([torch.from_numpy(vocabulary.encode(text)) for text in texts])

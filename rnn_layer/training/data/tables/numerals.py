@@ -2,7 +2,7 @@
 
 import functools
 import re
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
@@ -11,23 +11,30 @@ from rnn_layer.training.data.tables.sheet import Sheet
 Mark = Literal[".", ","]
 
 MISSING = "", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?"  # in a column of numbers
+GLANCE = 1000  # a column with no number in its first so many filled cells has none
 _WHOLE = re.compile(r"(0|-?[1-9]\d{0,17})([.,]0{1,2})?")
 
 
+def _plain_value(cell: str, mark: Mark) -> str:
+    """SQL for a cell's number, or null. DuckDB alone would read 1_2 as 12."""
+    text = cell if mark == "." else f"replace(replace({cell}, '.', 'x'), ',', '.')"
+    return f"try_cast(replace({text}, '_', 'x') as double)"
+
+
 def _value(cell: str, mark: Mark) -> str:
-    """SQL for a cell's number, or null. It may have thousands, a currency or a per cent sign."""
+    """As `_plain_value`, but it may have thousands, a currency or a per cent sign."""
     other = "," if mark == "." else "."
     gap = f"[{other} \u00a0\u202f''’]"
     bare = f"trim(translate({cell}, '−$€£¥%', '-'))"
     grouped = rf"regexp_full_match({bare}, '[+-]?[1-9]\d{{0,2}}({gap}\d{{3}})+([{mark}]\d*)?')"
     digits = f"if({grouped}, regexp_replace({bare}, '{gap}', '', 'g'), {bare})"
-    number = f"try_cast(translate({digits}, '{mark}{other}_', '.xx') as double)"
-    return f"{number} / if(suffix({cell}, '%'), 100, 1)"
+    number = f"{_plain_value(digits, mark)} / if(suffix({cell}, '%'), 100, 1)"
+    return f"coalesce({_plain_value(cell, mark)}, {number})"
 
 
 class _Reading(NamedTuple):
     value: str  # SQL
-    count: int  # of the cells that it can read
+    cells: int  # that it can read
 
 
 class Numerals:
@@ -39,18 +46,22 @@ class Numerals:
 
     def _find_readings(self, cell: str) -> tuple[int, dict[str, _Reading]]:
         """The count of filled cells, and the best readings by their mark; by '' if any will do."""
-        plain = f"try_cast(replace({cell}, '_', 'x') as double)"  # or 1_2 would be 12
-        filled, read, with_digits, points = self.sheet.one(
-            f"count({cell}) filter (lower({cell}) not in {MISSING}), "
-            f"count({cell}) filter (not isnan({plain})), "
-            f"count({cell}) filter (regexp_matches({cell}, '^[^\\pL]*\\d')), "
-            f"count({cell}) filter (contains({cell}, '.'))"
-        )
-        could_be_thousands = points and self.sheet.separator == ";"
-        if not with_digits or (read == filled and not could_be_thousands):
-            return filled, {"." if points and read else "": _Reading(plain, read)}
+        sheet, plain = self.sheet, {mark: _plain_value(cell, mark) for mark in get_args(Mark)}
+        is_filled = f"lower({cell}) not in {MISSING}"
         point, comma = _value(cell, "."), _value(cell, ",")
-        by_point, by_comma, differ = self.sheet.one(
+        filled, has_marks = sheet.one(
+            f"count(*) filter ({is_filled}), bool_or(contains({cell}, '.') or contains({cell}, ','))"
+        )
+        first = f"(from cells where {is_filled} limit {GLANCE})"
+        if not sheet.has_row(f"coalesce({point}, {comma}) is not null", first):
+            return filled, {"": _Reading(plain["."], 0)}
+        for mark, rival in (".", comma), (",", point):  # most columns need no slow reading
+            if sheet.has_row(f"{is_filled} and {plain[mark]} is null"):
+                continue
+            is_usual = mark == "." and sheet.separator != ";"
+            if is_usual or not has_marks or sheet.has_row(f"{is_filled} and {rival} is null"):
+                return filled, {mark if has_marks else "": _Reading(plain[mark], filled)}
+        by_point, by_comma, differ = sheet.one(
             f"count(*) filter (not isnan({point})), count(*) filter (not isnan({comma})), "
             f"count(*) filter ({point} is distinct from {comma})"
         )
@@ -58,12 +69,12 @@ class Numerals:
             return filled, {"": _Reading(point, by_point)}
         both = {".": _Reading(point, by_point), ",": _Reading(comma, by_comma)}
         return filled, {
-            k: each for k, each in both.items() if each.count == max(by_point, by_comma)
+            k: each for k, each in both.items() if each.cells == max(by_point, by_comma)
         }
 
     def _is_numeric(self, cell: str) -> bool:
         filled, readings = self._readings(cell)
-        return any(2 * reading.count > filled for reading in readings.values())
+        return any(2 * reading.cells > filled for reading in readings.values())
 
     def is_numeric(self, name: str) -> bool:
         """By most of its cells, so that one mistyped cell is reported and costs no column."""
@@ -81,7 +92,7 @@ class Numerals:
         cell = self.sheet.column(name)
         filled, readings = self._readings(cell)
         reading = next(iter(readings.values()))
-        if len(readings) > 1 and reading.count == filled:
+        if len(readings) > 1 and reading.cells == filled:
             if (mark := self.mark or self._mark_of_the_file()) is None:
                 differ = self.sheet.each(
                     f"({readings['.'].value} != {readings[','].value}) is true"

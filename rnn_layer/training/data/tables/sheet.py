@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import glob
+import itertools
 import re
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import duckdb
 import numpy as np
+from numpy.dtypes import StringDType
 
 from rnn_layer.training.data.decoding import decoded, is_utf8
 from rnn_layer.training.wording import listed
@@ -18,12 +20,22 @@ from rnn_layer.training.wording import listed
 PARQUET = ".parquet", ".pq"
 TAB_SEPARATED = ".tsv", ".tab"
 TITLE_LINES = 50  # the most that may stand above the header
-SAMPLE = 1 << 16  # characters from which the separator is found
+SAMPLE = 1 << 20  # characters in which the header is sought
+SEPARATORS = ",;\t|"
 
 _FILLER = "\x1e"  # for empty lines, which DuckDB would not count as rows
+_END = "\x1dend"  # a last row, which an open quote swallows; DuckDB would not say so
 _NO_SEPARATOR = "\x1f"
 _CSV = "quote='\"', escape='\"', comment='', header=false, all_varchar=true"
 _TOTALS = "(?i)(grand )?(totals?|sum):?"
+
+
+def literal(text: str) -> str:
+    return "'{}'".format(text.replace("'", "''"))
+
+
+def _named(file: Path) -> str:
+    return literal(glob.escape(str(file.absolute())))  # DuckDB takes a name for a pattern
 
 
 def _folded(name: str) -> str:
@@ -37,34 +49,33 @@ class _Header(NamedTuple):
 
 
 def _header(db: Any, text: str, wanted: Sequence[str], scratch: Path) -> _Header:
-    """Of the first lines, the one that has the wanted names, with the separator from there on.
+    """The line that has the wanted names, and the separator by which it does.
 
-    Left to find the line itself, DuckDB takes a padded title for it, or skips rows of data.
+    DuckDB's guess serves only when no line has any. It takes a padded title for the header, a
+    decimal comma for the separator, and the rows above a long one for a title.
     """
-    lines, names = text[:SAMPLE].split("\n"), set(map(_folded, wanted))
-    lines[0] = text.partition("\n")[0] if len(lines) == 1 else lines[0]
-    filled = [i for i, line in enumerate(lines[: TITLE_LINES + 1]) if re.search(r"\w", line)]
-    likely = [i for i in filled if any(name in _folded(lines[i]) for name in names)]
+    lines = [f"{line}\n" for line in text[:SAMPLE].split("\n", TITLE_LINES + 1)[: TITLE_LINES + 1]]
+    filled = [i for i, line in enumerate(lines) if re.search(r"\w", line)] or [0]
+    names = set(map(_folded, wanted))
 
-    def at(line: int) -> _Header:
-        scratch.write_bytes("\n".join(lines[line:-1][:20] or lines[line:]).encode())
-        query = f"select Delimiter from sniff_csv(?, {_CSV}, skip=0, ignore_errors=true)"
-        try:
-            ((separator,),) = db.execute(query, [glob.escape(str(scratch))]).fetchall()
+    def at(line: int, separator: str) -> _Header:
+        cells: list[str] = []
+        with contextlib.suppress(csv.Error):  # a title need not be CSV
             cells = next(csv.reader(lines[line:], delimiter=separator, skipinitialspace=True))
-        except (duckdb.Error, csv.Error):  # a title need not be CSV
-            separator, cells = ",", [lines[line]]
-        return _Header(line, separator, [" ".join(cell.split()) for cell in cells])
+        return _Header(line, separator, [" ".join(cell.split()) for cell in cells] or [""])
 
     def merit(header: _Header) -> tuple[int, int, bool]:
         words = sum(any(map(str.isalpha, name)) for name in header.names)
         heads_rows = header.line + 1 in filled
         return len(names.intersection(map(_folded, header.names))), words, heads_rows
 
-    best = max(map(at, likely[:5]), key=merit, default=None)
-    if best is None or not merit(best)[0]:  # so that the error can say which names there are
-        best = max(map(at, filled[:10] or [0]), key=merit)
-    return best
+    best = max(itertools.starmap(at, itertools.product(filled, SEPARATORS)), key=merit)
+    if merit(best)[0]:
+        return best
+    scratch.write_bytes("".join(lines).encode())
+    query = f"select Delimiter from sniff_csv({_named(scratch)}, {_CSV}, ignore_errors=true)"
+    ((separator,),) = db.execute(query).fetchall()
+    return max((at(line, separator) for line in filled[:10]), key=lambda h: merit(h)[:2])
 
 
 def _with_stray_quotes_quoted(text: str, has_tabs: bool) -> str:
@@ -86,26 +97,24 @@ class Sheet:
         self.names: list[str] = []
         self.separator: str | None = None  # Parquet has none
 
-    def _fill(self, source: str, file: Path, cells: Sequence[str], first_row: int) -> None:
+    def _define(self, kind: str, source: str, cells: Sequence[str], first_row: int) -> None:
         trimmed = [f"nullif(trim({cell}), '') as c{i}" for i, cell in enumerate(cells)]
         self.db.execute(
-            f"create table cells as from (select (row_number() over () + {first_row - 1})::integer "
+            f"create {kind} cells as from (select (row_number() over () + {first_row - 1})::integer "
             f"as place, {', '.join(trimmed)} from {source}) "
-            f"where coalesce({', '.join(f'c{i}' for i in range(len(cells)))}) is not null",
-            [glob.escape(str(file.absolute()))],
+            f"where {' or '.join(f'c{i} is not null' for i in range(len(cells)))}"
         )
 
     def load_parquet(self) -> None:
-        source = "read_parquet(?, hive_partitioning=false)"
-        described = self.db.execute(f"describe from {source}", [glob.escape(str(self.path))])
-        self.names = [name for name, *_ in described.fetchall()]
+        source = f"read_parquet({_named(self.path)}, hive_partitioning=false)"
+        self.names = [name for name, *_ in self.db.execute(f"describe from {source}").fetchall()]
         cells = [f"nfc_normalize(#{i + 1}::varchar)" for i in range(len(self.names))]
-        self._fill(source, self.path, cells, 1)
+        self._define("view", source, cells, 1)  # as text it would be many times its size
 
     def _copy_from_header(self, wanted: Sequence[str], encoding: str | None, copy: Path) -> int:
         """Write the table alone, in UTF-8, and return how many lines stood above it."""
         data = self.path.read_bytes()
-        text = decoded(data, encoding or ("utf-8" if is_utf8(data) else None), self.path)
+        text = decoded(data, "utf-8" if is_utf8(data) else encoding, self.path, is_table=True)
         del data
         line, self.separator, self.names = _header(self.db, text, wanted, copy)
         if len(self.names) == 1:
@@ -114,7 +123,8 @@ class Sheet:
         if self.separator == "\t":
             text = _with_stray_quotes_quoted(text, len(self.names) > 1)
         with copy.open("w", encoding="utf-8", newline="") as file:
-            file.writelines(["\n" * line, text])  # so that DuckDB's errors count lines as we do
+            # The empty lines make DuckDB's errors count lines as the file does.
+            file.writelines(["\n" * line, text, f"\n{_END}\n"])
         return line
 
     def load_text(self, wanted: Sequence[str], encoding: str | None) -> None:
@@ -123,13 +133,16 @@ class Sheet:
             above = self._copy_from_header(wanted, encoding, copy)
             columns = {f"f{i}": "varchar" for i in range(len(self.names) + 1)}  # and one to spare
             source = (
-                f"read_csv(?, {_CSV}, auto_detect=false, delim='{self.separator}', "
+                f"read_csv({_named(copy)}, {_CSV}, auto_detect=false, delim='{self.separator}', "
                 f"columns={columns}, null_padding=true, parallel=false, hive_partitioning=false, "
                 "buffer_size=4194304)"
             )
             cells = [f"replace({name}, '{_FILLER}', '')" for name in columns]
-            self._fill(source, copy, cells, above + 1)
-        self.db.execute(f"delete from cells where place = {above + 1}")
+            self._define("table", source, cells, above + 1)
+        last, is_whole = self.one("max(place), bool_or(c0 = ?)", _END)
+        if not is_whole:
+            raise ValueError(f"{self.path} has a quote that is never closed, near row {last or 1}")
+        self.db.execute(f"delete from cells where place in ({above + 1}, {last})")
         if place := self.one(f"min(place) filter (c{len(self.names)} is not null)")[0]:
             raise ValueError(
                 f"{self.path}, row {place} has more cells than the header's {len(self.names)}: "
@@ -138,7 +151,7 @@ class Sheet:
 
     def drop_totals(self, unless_under: Sequence[str]) -> None:
         """A last row that begins with "Total" is no data, unless the word is a text or a label."""
-        if _folded(self.names[0]) not in map(_folded, unless_under):
+        if self.separator and _folded(self.names[0]) not in map(_folded, unless_under):
             self.db.execute(
                 "delete from cells where place = (select max(place) from cells) and "
                 f"regexp_full_match(c0, '{_TOTALS}')"
@@ -159,13 +172,19 @@ class Sheet:
     def one(self, aggregates: str, *parameters: Any) -> tuple[Any, ...]:
         return self.db.execute(f"select {aggregates} from cells", parameters).fetchall()[0]
 
+    def has_row(self, condition: str, rows: str = "cells") -> bool:
+        return bool(self.db.execute(f"select 1 from {rows} where {condition} limit 1").fetchall())
+
     def each(self, expression: str, *parameters: Any) -> np.ndarray:
         """Its value in each row, which must not be null."""
         query = f"select {expression} as value from cells"
         return self.db.execute(query, parameters).fetchnumpy()["value"]
 
     def texts(self, name: str) -> np.ndarray:
-        return self.each(f"coalesce({self.column(name)}, '')")
+        """A piece at a time, since Python's strings take several times the room of NumPy's."""
+        result = self.db.execute(f"select coalesce({self.column(name)}, '') from cells")
+        pieces = iter(lambda: result.fetchmany(1 << 14), [])
+        return np.fromiter((text for piece in pieces for (text,) in piece), StringDType())
 
     def categories(self, name: str) -> tuple[np.ndarray, np.ndarray]:
         """The distinct texts in the order in which they come, and each row's place among them."""
@@ -198,6 +217,7 @@ def opened(path: Path, wanted: Sequence[str], encoding: str | None) -> Iterator[
                 sheet.load_text(wanted, encoding)
         except duckdb.Error as error:
             cause = re.sub(r"^[\w ]+ Error: |\s*(Possible|LINE 1).*", "", str(error), flags=re.S)
+            cause = re.sub(r"\s*Expected Number of Columns.*", " has too many cells", cause)
             raise ValueError(f"{path} cannot be read as a table: {cause[:400]}") from None
         if not sheet.one("count(*)")[0]:
             raise ValueError(f"{path} has no rows below its header")

@@ -55,7 +55,7 @@ class Table(ExampleSource):
             of the training rows.
         batch_size: Texts, sequences or windows for each process.
         seed: For the order of the training examples.
-        encoding: The encoding of the files. Without one, UTF-8 or else detected.
+        encoding: The encoding of files that are not UTF-8. Without one, it is detected.
         decimal: The decimal mark, where a file leaves it open.
         time_format: The spelling of times, as for strptime, where a file leaves it open.
     """
@@ -161,7 +161,7 @@ class Table(ExampleSource):
         columns, steps = content.legend.columns, content.steps
         objective = self.learn_objective(content, columns.targets)
         if columns.text:
-            unit = self.unit or (self.parent and getattr(self.parent.inputs, "unit", None))
+            unit = self.unit or getattr(self.parent and self.parent.inputs, "unit", None)
             vocabulary = RowVocabulary.learn_rows(steps, unit, self.vocabulary_size)
             return Task(type(self).__name__, vocabulary, objective, columns)
         inputs = Scaler.learn_despite_gaps(steps, columns.features)

@@ -3,8 +3,11 @@
 import numpy as np
 
 from rnn_layer.training.data.tables.numerals import Numerals
-from rnn_layer.training.data.tables.sheet import Sheet
+from rnn_layer.training.data.tables.sheet import Sheet, literal
 
+_EARLIEST = "timestamp '1000-01-01'"  # or 24 would be a year
+_NOT_A_TIME = np.iinfo(np.int64).min
+_UNITS = {"M8[D]": 86_400_000_000, "M8[s]": 1_000_000, "M8[us]": 1}
 _YEARS, _MONTH_NAMES = ("%Y", "%y"), ("%b", "%B")
 _DAYS = [
     *(f"%d{gap}%m{gap}{year}" for gap in "/.-" for year in _YEARS),
@@ -26,20 +29,19 @@ _SPELLINGS = [
 def _moment(cell: str, formats: list[str] | None) -> str:
     """SQL for a cell's time, or null; with no formats, by ISO 8601."""
     if formats is None:
-        moment = f"try_cast({cell} as timestamptz)::timestamp"
+        zoned = f"try_cast({cell} as timestamptz)::timestamp"  # which is many times slower
+        moment = f"if(regexp_matches({cell}, ':.*[-+A-Z]'), {zoned}, try_cast({cell} as timestamp))"
     else:
-        quoted = ", ".join("'{}'".format(each.replace("'", "''")) for each in formats)
-        moment = f"try_strptime({cell}, [{quoted}])::timestamp"
-    return f"if(year({moment}) >= 1000, {moment}, null)"  # or 24 would be a year
+        moment = f"try_strptime({cell}, [{', '.join(map(literal, formats))}])::timestamp"
+    return f"nullif(greatest({moment}, {_EARLIEST}), {_EARLIEST})"
 
 
 def _read(sheet: Sheet, cell: str, formats: list[str] | None) -> np.ndarray:
     """In the coarsest unit that loses nothing, and NaT where the formats do not fit."""
-    nothing = np.iinfo(np.int64).min
-    times = sheet.each(f"coalesce(epoch_us({_moment(cell, formats)}), {nothing})").view("M8[us]")
-    units = "M" if formats and formats[0] in _MONTHS else "D", "s", "us"
-    coarse = (times.astype(f"M8[{unit}]") for unit in units)
-    return next(each for each in coarse if np.array_equal(each, times, equal_nan=True))
+    counts = sheet.each(f"coalesce(epoch_us({_moment(cell, formats)}), {_NOT_A_TIME})")
+    known = counts != _NOT_A_TIME
+    unit = next(unit for unit, size in _UNITS.items() if not (counts % size).any(where=known))
+    return counts.view("M8[us]").astype("M8[M]" if formats and formats[0] in _MONTHS else unit)
 
 
 def _is_regular(times: np.ndarray) -> bool:
@@ -55,13 +57,14 @@ def _dates(sheet: Sheet, name: str, spellings: list[list[str] | None]) -> np.nda
     if not whole:
         wrong = min((np.isnat(times) for times, _ in readings), key=np.sum)
         sheet.refuse(name, wrong, "is not a time like the others")
-    (times, formats), *rivals = [each for each in whole if _is_regular(each[0])] or whole
+    regular = [each for each in whole if len(whole) > 1 and _is_regular(each[0])]
+    (times, formats), *rivals = regular or whole
     for rival, others in rivals:
         if formats and others and (rival != times).any():
             problem = f"may be {formats[0]} or {others[0]}: give one as --data.time_format"
             sheet.refuse(name, rival != times, problem)
-    years = times.astype("M8[Y]").astype(int)
-    if formats and "%y" in formats[0] and np.ptp(years) > 90:  # 68 is 2068, and 69 is 1969
+    if formats and "%y" in formats[0] and np.ptp(years := times.astype("M8[Y]").astype(int)) > 90:
+        # 68 is 2068, and 69 is 1969.
         sheet.refuse(name, years == years.max(), "has no century: write the years in full")
     return times
 
