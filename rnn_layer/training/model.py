@@ -86,8 +86,9 @@ class SequenceModel(LightningModule):
         self.origin: Origin | None = None
         self.settings: dict[str, Any] = {}  # the command's, so that a checkpoint can repeat them
         self.evaluation: Evaluation | None = None  # the latest
-        self.all_probabilities = False  # whether `probabilities` has every label's too
-        self.probabilities: list[list[list[float]]] = []  # of the latest `predict_step`'s answers
+        # Which probabilities `predict_step` keeps, and those of its latest answers.
+        self.kept_probabilities: Literal["none", "the answer's", "all"] = "none"
+        self.probabilities: list[list[list[float]]] = []
         self._training_state: Tensor | None = None
         self._evaluation_state: Tensor | None = None
         self._resumed: dict[str, Any] | None = None
@@ -320,11 +321,12 @@ class SequenceModel(LightningModule):
 
     def predict_step(self, batch: Batch, batch_index: int) -> list[list[Any]]:
         """A list of labels or numbers for each sequence; in running text, for each token."""
-        objective, chosen, chances = self.objective, [], []
+        objective, kept, chosen, chances = self.objective, self.kept_probabilities, [], []
         for outputs in self._finite_outputs(batch):
             chosen.append(objective.choose(outputs))
-            chances.append(objective.probabilities(outputs, self.all_probabilities))
-        self.probabilities = objective.rows(torch.cat(chances), batch.lengths)
+            if kept != "none":
+                chances.append(objective.probabilities(outputs, kept == "all"))
+        self.probabilities = objective.rows(torch.cat(chances), batch.lengths) if chances else []
         return objective.decode(torch.cat(chosen), batch.lengths)
 
     # Checkpoints

@@ -16,15 +16,18 @@ from rnn_layer.training.vocabulary import TextVocabulary, WordParts, normalised
 ROWS = 64  # sequences in a batch
 
 
+def _reads_labels(task: Task) -> bool:
+    return bool(task.objective.horizon) and not isinstance(task.objective, Numbers)
+
+
 def _width(task: Task) -> int:
     """Of a raw step. A past label is one value, however many inputs it becomes."""
-    is_label = task.objective.horizon and not isinstance(task.objective, Numbers)
-    return task.feature_count + 1 if is_label else task.input_size
+    return task.feature_count + 1 if _reads_labels(task) else task.input_size
 
 
 def _features(sequence: Any, task: Task, scaler: Scaler) -> np.ndarray:
     objective, count, width = task.objective, task.feature_count, _width(task)
-    reads_labels = objective.horizon and not isinstance(objective, Numbers)
+    reads_labels = _reads_labels(task)
     steps = np.asarray(sequence, object if reads_labels else np.float64)
     steps = steps[:, None] if steps.ndim == 1 else steps
     if steps.shape[1:] != (width,):
@@ -68,8 +71,10 @@ def _is_single(inputs: Any, task: Task) -> bool:
 
 def batches(inputs: Any, task: Task) -> tuple[Iterator[Batch], bool]:
     """The batches, and whether `inputs` was one text or sequence and no list of them."""
-    if isinstance(inputs, torch.Tensor) or hasattr(inputs, "to_numpy"):  # or a data frame
-        inputs = inputs.numpy(force=True) if isinstance(inputs, torch.Tensor) else inputs.to_numpy()
+    if hasattr(inputs, "__array__"):  # a tensor, or a data frame, which would iterate by columns
+        inputs = (
+            inputs.numpy(force=True) if isinstance(inputs, torch.Tensor) else np.asarray(inputs)
+        )
     is_single = _is_single(inputs, task)
     sequences = [_encoded(each, task) for each in ([inputs] if is_single else inputs)]
     if not sequences:

@@ -14,7 +14,16 @@ from rnn_layer.training import Arrays, Conllu, SequenceModel, Text, generate
 from rnn_layer.training.networks import recurrent_weights
 from rnn_layer.training.objectives import Labels
 from rnn_layer.training.vocabulary import Vocabulary
-from tests.training.runs import SMALL_TEXT, TAGGED, checkpoint, events, scalars, trainer, weights
+from tests.training.runs import (
+    SMALL_TEXT,
+    TAGGED,
+    checkpoint,
+    events,
+    save_table,
+    scalars,
+    trainer,
+    weights,
+)
 
 DEEP = (
     "--model.hidden_size 48 --model.num_layers 2 --model.tie_weights true --model.dropout "
@@ -126,7 +135,10 @@ def test_config_trains(command, config):
     Path("a.conllu").write_text(TAGGED, "utf-8")
     np.savez("a.npz", x=np.ones((20, 3, 2)), y=np.arange(20) % 2)
     Path("words.txt").write_text(Path("text.txt").read_text("utf-8") * 3, "utf-8")
+    columns = ["surname", "language", "day", "demand", "season", "Date", "Temp", "Month"]
+    save_table("a.csv", **{name: np.arange(200) // 2 % 50 for name in [*columns, "Passengers"]})
     path = {
+        **dict.fromkeys(["airline", "italy_power_demand", "surnames", "temperatures"], "a.csv"),
         "ewt": "a.conllu",
         "japanese_vowels": "a.npz",
         "ptb": "words.txt",

@@ -61,6 +61,13 @@ def test_a_forecast_keeps_its_function_on_other_data_and_looks_further(scaling):
     assert model.predict(rows)[0] == pytest.approx(parent.predict(rows)[0], 1e-6)
 
 
+def test_a_table_goes_on_with_the_columns_that_the_model_had():
+    save_series("a.csv")
+    parent = saved(Table("a.csv", target="y", horizon=2, features=[], window=5))
+    assert parent.task.input_size == 1
+    assert init_from("parent.ckpt", Table("a.csv")).task == parent.task
+
+
 def test_a_new_run_has_its_own_schedule_and_best(command):
     save_arrays("a.npz")
     command("fit", SMALL_ARRAYS, "--trainer.max_steps 40 --model.learning_rate 0.05")

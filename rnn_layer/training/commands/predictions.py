@@ -88,9 +88,9 @@ class _TaggedInput(Callback):
 
 
 @contextlib.contextmanager
-def writer(output: str, source: Source, model: SequenceModel) -> Iterator[Callback]:
-    """The callback that writes `output`, which replaces an earlier file once it is whole."""
-    suffix, of_all = Path(output).suffix.lower(), model.all_probabilities
+def writer(output: str, source: Source, model: SequenceModel, of_all: bool) -> Iterator[Callback]:
+    """The callback that writes `output`; if `of_all`, with the probability of each label."""
+    suffix = Path(output).suffix.lower()
     headings = model.objective.headings(of_all)
     is_conllu = suffix in Conllu.suffixes
     if is_conllu and not isinstance(source, Conllu):
@@ -101,6 +101,7 @@ def writer(output: str, source: Source, model: SequenceModel) -> Iterator[Callba
         if is_conllu:
             yield _TaggedInput(file)
         elif source.writes_table or of_all:
+            model.kept_probabilities = "all" if of_all else "the answer's"
             yield _Table(file, "\t" if suffix == ".tsv" else ",", headings)
         else:
             yield _BareAnswers(file)

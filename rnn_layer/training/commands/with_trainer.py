@@ -85,7 +85,7 @@ class Command(LightningCLI):
         parser.add_argument("--output", type=str | None, help=purpose)
         purpose = "Make predict add the probability of every label."
         parser.add_argument("--probabilities", action=ActionYesNo, nargs="?", help=purpose)
-        purpose = "Make fit start a new run from this checkpoint's weights."
+        purpose = "Make fit start a new run from this checkpoint's weights, unless it resumes."
         parser.add_argument("--init_from", type=str | None, help=purpose)
 
     def parse_arguments(self, parser: Any, args: Any) -> None:
@@ -106,13 +106,10 @@ class Command(LightningCLI):
         config = self.options = self.config[self.command]
         options.set_length(config.trainer)
         for name, owner in _OWNERS.items():
-            if config[name] and self.command != owner:
+            # A run's config.yaml can have that output, which was the default.
+            if config[name] and config[name] != "predictions.tsv" and self.command != owner:
                 verb = "writes" if owner == "predict" else "takes"
                 raise UsageError(f"{self.command} {verb} no --{name}; {owner} does")
-        if config.ckpt_path and config.init_from:
-            raise UsageError(
-                "give --ckpt_path to resume a run or --init_from to start one, not both"
-            )
         if saved is None:
             if self.command != "fit":
                 raise ValueError(f"{self.command} needs a trained model: give --ckpt_path")
@@ -199,9 +196,8 @@ class Command(LightningCLI):
         source, config = self.datamodule, self.options
         output = config.output or f"predictions.{'csv' if source.writes_table else 'tsv'}"
         require_safe_output(output, config.ckpt_path, *self.files)
-        self.model.all_probabilities = config.probabilities
         arguments.update(ckpt_path=None, return_predictions=False)
-        with predictions.writer(output, source, self.model) as writer:
+        with predictions.writer(output, source, self.model, config.probabilities) as writer:
             self.trainer.callbacks.append(writer)  # type: ignore[attr-defined]
             self.trainer.predict(**arguments)
         print(f"Wrote {output}")

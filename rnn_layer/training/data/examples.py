@@ -218,10 +218,12 @@ class ExampleSource(FileSource[Examples]):
             )
         return content.subset(chosen == held)
 
-    def origin(self) -> Origin:
-        content = self._file("train").content
+    def trained_digests(self, content: Examples) -> bytes | None:
         kept = ~self._held_out(content) if self.holds_out("train") else slice(None)
-        trained = content.digests()[kept].tobytes()
+        return content.digests()[kept].tobytes()
+
+    def origin(self) -> Origin:
+        trained = self.trained_digests(self._file("train").content)
         return dataclasses.replace(super().origin(), trained=trained, inherited=self._inherited)
 
     def learn_objective(self, content: Examples, names: list[str]) -> Objective:

@@ -49,9 +49,8 @@ class Numerals:
         sheet, plain = self.sheet, {mark: _plain_value(cell, mark) for mark in get_args(Mark)}
         is_filled = f"lower({cell}) not in {MISSING}"
         point, comma = _value(cell, "."), _value(cell, ",")
-        filled, has_marks = sheet.one(
-            f"count(*) filter ({is_filled}), bool_or(contains({cell}, '.') or contains({cell}, ','))"
-        )
+        marked = f"contains({cell}, '.') or contains({cell}, ',')"
+        filled, has_marks = sheet.one(f"count(*) filter ({is_filled}), bool_or({marked})")
         first = f"(from cells where {is_filled} limit {GLANCE})"
         if not sheet.has_row(f"coalesce({point}, {comma}) is not null", first):
             return filled, {"": _Reading(plain["."], 0)}

@@ -25,14 +25,14 @@ class Legend(NamedTuple):
     first: int = 0  # the rows of a series before this one are read, but not scored
 
 
-def with_features(numerals: Numerals, columns: Columns, forecasts: bool) -> Columns:
-    """Those that the user named, or else the numeric columns that have no other job."""
+def with_features(numerals: Numerals, columns: Columns, finds: bool, forecasts: bool) -> Columns:
+    """Those that were named, or if it `finds` them, the numeric columns with no other job."""
     sheet = numerals.sheet
     targets = set(map(sheet.column, columns.targets))
     taken = set(map(sheet.column, replace(columns, features=[]).names))
     if columns.text:
         return columns
-    if not columns.features:
+    if finds:
         free = [name for i, name in enumerate(sheet.names) if name and f"c{i}" not in taken]
         columns = replace(columns, features=list(filter(numerals.is_numeric, free)))
     features = [name for name in columns.features if sheet.column(name) not in targets]
@@ -92,8 +92,9 @@ def arranged(
             numerals.sheet.refuse(columns.sequence, ids[owners] == "", "names no sequence")
         keys.append(owners)
         lengths = np.bincount(owners)
-    if keys and (np.diff(places := np.lexsort(keys)) < 0).any():
-        order, times = places, None if times is None else times[places]
+    if any((key[1:] < key[:-1]).any() for key in keys):
+        order = np.lexsort(keys)
+        times = None if times is None else times[order]
     return Legend(columns, ids, times, order), lengths
 
 

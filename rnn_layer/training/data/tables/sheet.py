@@ -99,11 +99,10 @@ class Sheet:
 
     def _define(self, kind: str, source: str, cells: Sequence[str], first_row: int) -> None:
         trimmed = [f"nullif(trim({cell}), '') as c{i}" for i, cell in enumerate(cells)]
-        self.db.execute(
-            f"create {kind} cells as from (select (row_number() over () + {first_row - 1})::integer "
-            f"as place, {', '.join(trimmed)} from {source}) "
-            f"where {' or '.join(f'c{i} is not null' for i in range(len(cells)))}"
-        )
+        place = f"(row_number() over () + {first_row - 1})::integer as place"
+        is_filled = " or ".join(f"c{i} is not null" for i in range(len(cells)))
+        rows = f"select {place}, {', '.join(trimmed)} from {source}"
+        self.db.execute(f"create {kind} cells as from ({rows}) where {is_filled}")
 
     def load_parquet(self) -> None:
         source = f"read_parquet({_named(self.path)}, hive_partitioning=false)"

@@ -21,7 +21,7 @@ from rnn_layer.training.data.tables.times import following
 from rnn_layer.training.limits import require_memory
 from rnn_layer.training.objectives import Numbers, TargetType, blanked
 from rnn_layer.training.scaler import Scaler
-from rnn_layer.training.task import Columns, Task
+from rnn_layer.training.task import Columns, Origin, Task
 from rnn_layer.training.vocabulary import RowVocabulary, Unit
 
 WINDOW = 64  # rows, but no more than a quarter of a short series
@@ -45,6 +45,7 @@ class Table(ExampleSource):
         horizon: Forecast this many rows of a long series, from the rows before them.
         time: The column that orders the rows. Without one, they keep the file's order.
         features: The columns to read. Without them, all numeric ones that have no other job.
+            With [], a forecast reads its target alone.
         target_type: Without one, fractions are numbers, and whole numbers too in a forecast.
         fill: Fill a missing feature with the value before it, or else the mean of training.
         unit: What a token of a text is. Without one, words if texts have four or more on average.
@@ -100,32 +101,39 @@ class Table(ExampleSource):
         if (text or sequence) and (horizon or window):
             raise ValueError("horizon and window are for one long series, not text or sequence")
         self.columns = Columns(_names(target), _names(features), text, sequence, time, window)
+        self.finds_features = features is None
         self.horizon, self.target_type, self.scaling = horizon or 0, target_type, scaling
         self.unit, self.vocabulary_size, self.fill, self.seed = unit, vocabulary_size, fill, seed
         self.encoding, self.decimal, self.time_format = encoding, decimal, time_format
 
-    # Reading
+    def inherit(self, task: Task, origin: Origin | None) -> None:
+        """What was not named is as it was for the trained model."""
+        super().inherit(task, origin)
+        earlier, objective = task.columns, task.objective
+        assert earlier is not None
+        if not self.columns.targets:
+            self.columns, self.horizon = earlier, objective.horizon
+            self.scaling = "window" if objective.relative else "training"
+            self.target_type = self.settled_type(task, earlier.targets)
+        features = earlier.features if self.finds_features else self.columns.features
+        window = self.columns.window or earlier.window
+        self.columns = replace(self.columns, features=features, window=window)
+        self.finds_features, self.unit = False, self.unit or getattr(task.inputs, "unit", None)
 
-    def _columns_to_learn(self) -> Columns:
-        """Those that were named. A fine-tuned model goes on with the others that it had."""
-        columns, earlier = self.columns, self.parent and self.parent.columns
-        if not columns.targets:
-            raise ValueError("a table needs --data.target, the column to predict")
-        if not earlier:
-            return columns
-        features = columns.features or earlier.features
-        return replace(columns, features=features, window=columns.window or earlier.window)
+    # Reading
 
     def read(self, path: Path, split: Split) -> Examples:
         task = self.settled_task(split)
-        columns = task.columns if task and task.columns else self._columns_to_learn()
+        columns = task.columns if task and task.columns else self.columns
+        if not columns.targets:
+            raise ValueError("a table needs --data.target, the column to predict")
         forecasts = bool(task.objective.horizon if task else self.horizon)
         targets = columns.targets if split != "predict" or forecasts else []
         with opened(path, columns.names, self.encoding) as sheet:
             sheet.drop_totals(unless_under=[*columns.targets, columns.text or ""])
             numerals, labels = Numerals(sheet, self.decimal), None
             if task is None:
-                columns = reading.with_features(numerals, columns, forecasts)
+                columns = reading.with_features(numerals, columns, self.finds_features, forecasts)
             if targets:
                 kind = self.settled_type(task, targets)
                 kind = kind or reading.target_type(numerals, targets, forecasts)
@@ -155,14 +163,16 @@ class Table(ExampleSource):
         labels = targets_of(content, name)[:cut]
         return content._replace(steps=content.steps[:cut], lengths=np.array([cut]), labels=labels)
 
+    def trained_digests(self, content: Examples) -> bytes | None:
+        return None if content.legend.columns.is_series else super().trained_digests(content)
+
     # Learning
 
     def learn_from(self, content: Examples) -> Task:
         columns, steps = content.legend.columns, content.steps
         objective = self.learn_objective(content, columns.targets)
         if columns.text:
-            unit = self.unit or getattr(self.parent and self.parent.inputs, "unit", None)
-            vocabulary = RowVocabulary.learn_rows(steps, unit, self.vocabulary_size)
+            vocabulary = RowVocabulary.learn_rows(steps, self.unit, self.vocabulary_size)
             return Task(type(self).__name__, vocabulary, objective, columns)
         inputs = Scaler.learn_despite_gaps(steps, columns.features)
         if columns.is_series and columns.window is None:
@@ -200,29 +210,32 @@ class Table(ExampleSource):
         if not task.columns.is_series:
             return super().batches(split, task, rows)
         series, name = self.encoded(self.part(split), split, task), self.describe(split)
-        steps, first, objective = series.steps, series.legend.first, task.objective
-        window, training = task.columns.window or WINDOW, split == "train"
-        start = max(first, window) if objective.horizon else first
-        if start >= len(steps) + (split == "predict"):
+        steps, first = series.steps, series.legend.first
+        horizon, window = task.objective.horizon, task.columns.window or WINDOW
+        # A prediction also begins after the last row.
+        origins = range(max(first, window) if horizon else first, len(steps) + (split == "predict"))
+        if not origins:
             raise ValueError(
                 f"{name} has {len(steps):,} rows, but a forecast reads the {window:,} before it"
             )
-        targets = no_targets(len(steps))
-        if split != "predict":
-            targets_of(series._replace(labels=targets_of(series, name)[start:]), name)
-            targets = objective.encode(targets_of(series, name), name)
-        if objective.horizon:
-            origins = range(start, len(steps) + (split == "predict"))
-            rows = rows if training else max(rows, SCORED_STEPS // window)
-            options = window, objective.horizon, rows, self.seed if training else None
-            return windows(steps, torch.from_numpy(targets), origins, *options)
+        if split == "predict":
+            targets = torch.from_numpy(no_targets(len(steps)))
+        else:
+            targets = torch.from_numpy(task.objective.encode(targets_of(series, name), name))
+            targets = blanked(targets, torch.arange(len(steps)) < origins.start)
+            if not task.objective.count(targets):
+                raise ValueError(f"{name} has no targets")
+        if horizon and split == "train":
+            return windows(steps, targets, origins, window, horizon, rows, self.seed)
+        if horizon:
+            rows = max(rows, SCORED_STEPS // window)
+            return windows(steps, targets, origins, window, horizon, rows, None)
+        size = f"a series of {len(steps) - first:,} rows"
+        if split == "train":
+            rows = min(rows, max(1, len(steps) // window))
+            return streams(steps, targets, rows, -(-len(steps) // rows), window, size)
         warm = max(0, first - window)  # the held-out rows go on from those before them
-        steps, wanted = steps[warm:], torch.from_numpy(targets[warm:])
-        wanted = blanked(wanted, torch.arange(len(wanted)) < first - warm)
-        rows = min(rows, max(1, len(steps) // window)) if training else 1
-        size = f"a series of {len(series.steps) - first:,} rows"
-        length = -(-len(steps) // rows)
-        return streams(steps, wanted, rows, length, window if training else SCORED_STEPS, size)
+        return streams(steps[warm:], targets[warm:], 1, len(steps) - warm, SCORED_STEPS, size)
 
     # Predictions
 
