@@ -126,6 +126,8 @@ def test_no_text_is_lost(name, lines, texts):
         ("t,y\n01/02/2024,1\n01/03/2024,2\n", {"time": "t"}, "may be %d/%m/%Y or %m/%d/%Y"),
         ("t,y\n13/12/68,1\n13/01/69,2\n", {"time": "t"}, "row 2, .* has no century"),
         ("t,y\n2024-01-01,1\nsoon,2\n", {"time": "t"}, "row 3, .*'soon' is not a time"),
+        ("t,y\n1,1\n2,1\n1,2\n2,2\n", {"time": "t"}, "has several rows for each 't'"),
+        ("t,y\n1,1\n", {"time": "t", "time_format": "%Q"}, "time_format is wrong"),
         ("t,y\nweek 1,1\n", {"time": "t"}, "give --data.time_format"),
         ("x,y\n1,2\n", {"features": ["x", "y"], "horizon": None}, "cannot be a feature too"),
         ("x,y\na,2\n", {"horizon": None}, "has no numeric column to be a feature"),
@@ -136,6 +138,17 @@ def test_no_text_is_lost(name, lines, texts):
 def test_what_cannot_be_read_is_named(content, options, message):
     with pytest.raises(ValueError, match=message):
         read(content, **{"target": "y", "horizon": 1} | options)
+
+
+def test_a_column_of_yes_and_no_can_be_named_as_a_feature():
+    examples = read("open,y\nTRUE,1\nno,2\n", target="y", features="open")
+    assert examples.steps.tolist() == [[1], [0]]
+
+
+def test_a_table_of_more_columns_than_a_query_takes():
+    values = np.arange(140).reshape(2, 70) + 0.5
+    np.savetxt("a.csv", values, "%g", ",", header=",".join(f"v{i}" for i in range(70)), comments="")
+    assert read(None, target="v40").steps.tolist() == np.delete(values, 40, 1).tolist()
 
 
 def test_options_settle_what_is_ambiguous():

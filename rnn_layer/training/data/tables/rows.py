@@ -1,10 +1,12 @@
 """From a sheet's rows to examples: which columns, in which order, and what fills a gap."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from rnn_layer.training.data.examples import Examples
 from rnn_layer.training.data.tables.numerals import Numerals
 from rnn_layer.training.data.tables.sheet import Sheet
 from rnn_layer.training.data.tables.times import read_times
@@ -33,7 +35,8 @@ def with_features(numerals: Numerals, columns: Columns, finds: bool, forecasts: 
     if columns.text:
         return columns
     if finds:
-        free = [name for i, name in enumerate(sheet.names) if name and f"c{i}" not in taken]
+        named = zip(sheet.names, sheet.cells, strict=True)
+        free = [name for name, cell in named if name and cell not in taken]
         columns = replace(columns, features=list(filter(numerals.is_numeric, free)))
     features = [name for name in columns.features if sheet.column(name) not in targets]
     if features != columns.features and not forecasts:
@@ -57,7 +60,7 @@ def target_type(numerals: Numerals, names: list[str], forecasts: bool) -> Target
 
 def read_targets(numerals: Numerals, names: list[str], kind: TargetType) -> np.ndarray:
     if kind == "numbers":
-        return np.stack([numerals.numbers(name) for name in names], 1)
+        return numerals.numbers(names)
     if len(names) > 1:
         raise ValueError("several targets must all be numbers: train a model for each label")
     return numerals.labels(names[0])
@@ -71,9 +74,8 @@ def read_texts(sheet: Sheet, name: str, fill: bool) -> np.ndarray:
 
 
 def read_features(numerals: Numerals, names: list[str], fill: bool) -> np.ndarray:
-    features = np.empty((numerals.sheet.one("count(*)")[0], len(names)))
+    features = numerals.numbers(names)
     for name, column in zip(names, features.T, strict=True):
-        column[:] = numerals.numbers(name)
         if not fill and np.isnan(column).any():
             numerals.sheet.refuse(name, np.isnan(column), _MISSING)
     return features
@@ -98,20 +100,43 @@ def arranged(
     return Legend(columns, ids, times, order), lengths
 
 
-def is_missing(values: np.ndarray) -> np.ndarray:
+def require_one_series(legend: Legend, path: Path) -> None:
+    """Or a forecast would read rows of its own time. A clock that is set back repeats a few."""
+    times = legend.times
+    if times is not None and 2 * (times[1:] == times[:-1]).sum() >= len(times):
+        raise ValueError(
+            f"{path} has several rows for each {legend.columns.time!r}, but a forecast needs one "
+            "series: give each series a column or a file of its own"
+        )
+
+
+def _is_missing(values: np.ndarray) -> np.ndarray:
     return np.isnan(values) if values.dtype.kind == "f" else np.equal(values, np.array(None))
 
 
 def carried_forward(values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """With each gap filled from earlier in its sequence, and never from later."""
-    if (known := ~is_missing(values)).all():
+    if (known := ~_is_missing(values)).all():
         return values
     known[lengths.cumsum() - lengths] = True
     places = np.arange(len(values)).reshape(-1, *[1] * (values.ndim - 1))
     return np.take_along_axis(values, np.maximum.accumulate(places * known), 0)
 
 
-def of_each_sequence(targets: np.ndarray, lengths: np.ndarray) -> np.ndarray | None:
-    """Each sequence's one target, or None if it varies within any."""
-    last = carried_forward(targets, lengths)[lengths.cumsum() - 1]
-    return last if ((np.repeat(last, lengths, 0) == targets) | is_missing(targets)).all() else None
+def as_sequences(
+    steps: np.ndarray,
+    targets: np.ndarray | None,
+    legend: Legend,
+    lengths: np.ndarray | None,
+    per_step: bool,
+) -> Examples:
+    """Unless `per_step`, a target that varies within no sequence is that of the whole."""
+    if legend.order is not None:
+        steps, targets = steps[legend.order], None if targets is None else targets[legend.order]
+    lengths = np.array([len(steps)]) if lengths is None else lengths
+    steps = carried_forward(steps, lengths)
+    if targets is not None and not per_step:
+        last = carried_forward(targets, lengths)[lengths.cumsum() - 1]
+        if ((np.repeat(last, lengths, 0) == targets) | _is_missing(targets)).all():
+            return Examples(steps, lengths, last, False, legend)
+    return Examples(steps, lengths, targets, True, legend)

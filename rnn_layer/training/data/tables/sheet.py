@@ -38,6 +38,10 @@ def _named(file: Path) -> str:
     return literal(glob.escape(str(file.absolute())))  # DuckDB takes a name for a pattern
 
 
+def _trimmed(text: str) -> str:
+    return f"nullif(trim({text}), '')"
+
+
 def _folded(name: str) -> str:
     return " ".join(name.split()).casefold()
 
@@ -64,10 +68,10 @@ def _header(db: Any, text: str, wanted: Sequence[str], scratch: Path) -> _Header
             cells = next(csv.reader(lines[line:], delimiter=separator, skipinitialspace=True))
         return _Header(line, separator, [" ".join(cell.split()) for cell in cells] or [""])
 
-    def merit(header: _Header) -> tuple[int, int, bool]:
+    def merit(header: _Header) -> tuple[int, bool, int]:
         words = sum(any(map(str.isalpha, name)) for name in header.names)
         heads_rows = header.line + 1 in filled
-        return len(names.intersection(map(_folded, header.names))), words, heads_rows
+        return len(names.intersection(map(_folded, header.names))), heads_rows, words
 
     best = max(itertools.starmap(at, itertools.product(filled, SEPARATORS)), key=merit)
     if merit(best)[0]:
@@ -75,7 +79,7 @@ def _header(db: Any, text: str, wanted: Sequence[str], scratch: Path) -> _Header
     scratch.write_bytes("".join(lines).encode())
     query = f"select Delimiter from sniff_csv({_named(scratch)}, {_CSV}, ignore_errors=true)"
     ((separator,),) = db.execute(query).fetchall()
-    return max((at(line, separator) for line in filled[:10]), key=lambda h: merit(h)[:2])
+    return max((at(line, separator) for line in filled[:10]), key=lambda h: merit(h)[-1])
 
 
 def _with_stray_quotes_quoted(text: str, has_tabs: bool) -> str:
@@ -95,20 +99,22 @@ class Sheet:
     def __init__(self, db: Any, path: Path) -> None:
         self.db, self.path = db, path
         self.names: list[str] = []
+        self.cells: list[str] = []  # SQL for each column's text, or null
         self.separator: str | None = None  # Parquet has none
 
-    def _define(self, kind: str, source: str, cells: Sequence[str], first_row: int) -> None:
-        trimmed = [f"nullif(trim({cell}), '') as c{i}" for i, cell in enumerate(cells)]
+    def _load(self, source: str, values: Sequence[str], first_row: int) -> None:
         place = f"(row_number() over () + {first_row - 1})::integer as place"
-        is_filled = " or ".join(f"c{i} is not null" for i in range(len(cells)))
-        rows = f"select {place}, {', '.join(trimmed)} from {source}"
-        self.db.execute(f"create {kind} cells as from ({rows}) where {is_filled}")
+        named = [f"{value} as c{i}" for i, value in enumerate(values)]
+        filled = [f"c{i} is not null" for i in range(len(values))]
+        rows = f"select {place}, {', '.join(named)} from {source}"
+        self.db.execute(f"create table cells as from ({rows}) where true in ({', '.join(filled)})")
 
     def load_parquet(self) -> None:
         source = f"read_parquet({_named(self.path)}, hive_partitioning=false)"
         self.names = [name for name, *_ in self.db.execute(f"describe from {source}").fetchall()]
-        cells = [f"nfc_normalize(#{i + 1}::varchar)" for i in range(len(self.names))]
-        self._define("view", source, cells, 1)  # as text it would be many times its size
+        places = range(len(self.names))
+        self._load(source, [f"#{i + 1}" for i in places], 1)  # as text it would be much larger
+        self.cells = [_trimmed(f"nfc_normalize(c{i}::varchar)") for i in places]
 
     def _copy_from_header(self, wanted: Sequence[str], encoding: str | None, copy: Path) -> int:
         """Write the table alone, in UTF-8, and return how many lines stood above it."""
@@ -136,8 +142,9 @@ class Sheet:
                 f"columns={columns}, null_padding=true, parallel=false, hive_partitioning=false, "
                 "buffer_size=4194304)"
             )
-            cells = [f"replace({name}, '{_FILLER}', '')" for name in columns]
-            self._define("table", source, cells, above + 1)
+            values = [_trimmed(f"replace({name}, '{_FILLER}', '')") for name in columns]
+            self._load(source, values, above + 1)
+        self.cells = [f"c{i}" for i in range(len(self.names))]
         last, is_whole = self.one("max(place), bool_or(c0 = ?)", _END)
         if not is_whole:
             raise ValueError(f"{self.path} has a quote that is never closed, near row {last or 1}")
@@ -150,14 +157,14 @@ class Sheet:
 
     def drop_totals(self, unless_under: Sequence[str]) -> None:
         """A last row that begins with "Total" is no data, unless the word is a text or a label."""
-        if self.separator and _folded(self.names[0]) not in map(_folded, unless_under):
+        if _folded(self.names[0]) not in map(_folded, unless_under):
             self.db.execute(
                 "delete from cells where place = (select max(place) from cells) and "
-                f"regexp_full_match(c0, '{_TOTALS}')"
+                f"regexp_full_match({self.cells[0]}, '{_TOTALS}')"
             )
 
     def column(self, name: str) -> str:
-        """Its name in SQL. Letter case counts only where two names differ by nothing else."""
+        """SQL for its text. Letter case counts only where two names differ by nothing else."""
         found = [i for i, own in enumerate(self.names) if own == name] or [
             i for i, own in enumerate(self.names) if _folded(own) == _folded(name)
         ]
@@ -166,7 +173,7 @@ class Sheet:
         if not found:
             names = listed([own for own in self.names if own], 100)
             raise ValueError(f"{self.path} has no column {name!r}. Its columns are {names}")
-        return f"c{found[0]}"
+        return self.cells[found[0]]
 
     def one(self, aggregates: str, *parameters: Any) -> tuple[Any, ...]:
         return self.db.execute(f"select {aggregates} from cells", parameters).fetchall()[0]
@@ -174,10 +181,13 @@ class Sheet:
     def has_row(self, condition: str, rows: str = "cells") -> bool:
         return bool(self.db.execute(f"select 1 from {rows} where {condition} limit 1").fetchall())
 
-    def each(self, expression: str, *parameters: Any) -> np.ndarray:
-        """Its value in each row, which must not be null."""
-        query = f"select {expression} as value from cells"
-        return self.db.execute(query, parameters).fetchnumpy()["value"]
+    def several(self, expressions: Sequence[str]) -> list[np.ndarray]:
+        """Their values in each row, which must not be null."""
+        named = ", ".join(f"{expression} as v{i}" for i, expression in enumerate(expressions))
+        return list(self.db.execute(f"select {named} from cells").fetchnumpy().values())
+
+    def each(self, expression: str) -> np.ndarray:
+        return self.several([expression])[0]
 
     def texts(self, name: str) -> np.ndarray:
         """A piece at a time, since Python's strings take several times the room of NumPy's."""

@@ -143,16 +143,12 @@ class Table(ExampleSource):
             else:
                 steps = reading.read_features(numerals, columns.features, self.fill)
             legend, lengths = reading.arranged(numerals, columns, self.time_format)
+        if forecasts:
+            reading.require_one_series(legend, path)
         if columns.text:  # which is one step until it is encoded
             return Examples(steps, np.ones(len(steps), np.int64), labels, False, legend)
-        if legend.order is not None:
-            steps, labels = steps[legend.order], None if labels is None else labels[legend.order]
-        lengths = np.array([len(steps)]) if lengths is None else lengths
-        examples = Examples(reading.carried_forward(steps, lengths), lengths, labels, True, legend)
-        if labels is None or columns.is_series or (task and task.objective.per_step):
-            return examples
-        once = reading.of_each_sequence(labels, lengths)
-        return examples if once is None else examples._replace(labels=once, per_step=False)
+        varies = columns.is_series or bool(task and task.objective.per_step)
+        return reading.as_sequences(steps, labels, legend, lengths, varies)
 
     def divide(self, content: Examples, held: bool, name: str) -> Examples:
         if not content.legend.columns.is_series:

@@ -1,5 +1,6 @@
 """A sheet's column of times, and the times that come after it."""
 
+import duckdb
 import numpy as np
 
 from rnn_layer.training.data.tables.numerals import Numerals
@@ -18,9 +19,15 @@ _DAYS = [
 ]
 _CLOCKS = "%H:%M", "%H:%M:%S", "%H:%M:%S.%f", "%I:%M %p", "%I:%M:%S %p"
 _MONTHS = "%Y-%m", "%Y/%m", "%m/%Y", "%b %Y", "%B %Y", "%b-%Y", "%b-%y"
+
+
+def _with_clocks(day: str) -> list[str]:
+    return [day] if "%M" in day else [day, *(f"{day} {clock}" for clock in _CLOCKS)]
+
+
 # DuckDB's own guess reads 01/02/2024 as February without a word, and knows no month's name.
 _SPELLINGS = [
-    *([day, *(f"{day} {clock}" for clock in _CLOCKS)] for day in _DAYS),
+    *map(_with_clocks, _DAYS),
     *([month] for month in _MONTHS),
     list(_CLOCKS),
 ]
@@ -79,23 +86,22 @@ def read_times(numerals: Numerals, name: str, time_format: str | None) -> np.nda
         fits = sheet.db.execute(f"select {tests}", [first]).fetchall()[0]
         return [each for each, fit in zip(spellings, fits, strict=True) if fit]
 
-    if time_format and (given := fitting(_with_clocks(time_format))):
-        return _dates(sheet, name, given)
+    try:
+        if time_format and (given := fitting(_with_clocks(time_format))):
+            return _dates(sheet, name, given)
+    except duckdb.Error as error:
+        raise ValueError(f"time_format is wrong: {str(error).splitlines()[0]}") from None
     if numerals.is_numeric(name):
         days = _read(sheet, f"if(len({cell}) = 8, {cell}, null)", ["%Y%m%d"])
         if not np.isnat(days).any():
             return days
-        if np.isnan(numbers := numerals.numbers(name)).any():
+        if np.isnan(numbers := numerals.numbers([name])[:, 0]).any():
             sheet.refuse(name, np.isnan(numbers), "is no time")
         return numbers if (numbers % 1).any() else numbers.astype(np.int64)
     if not (spellings := fitting(None) or fitting(*_SPELLINGS)):
         problem = "is not a known kind of time: give --data.time_format, such as %d/%m/%Y"
         sheet.refuse(name, np.array([True]), problem)
     return _dates(sheet, name, spellings)
-
-
-def _with_clocks(time_format: str) -> list[str]:
-    return next((each for each in _SPELLINGS if each[0] == time_format), [time_format])
 
 
 def following(times: np.ndarray, count: int) -> np.ndarray:
