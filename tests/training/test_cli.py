@@ -135,8 +135,9 @@ def test_config_trains(command, config):
     Path("a.conllu").write_text(TAGGED, "utf-8")
     np.savez("a.npz", x=np.ones((20, 3, 2)), y=np.arange(20) % 2)
     Path("words.txt").write_text(Path("text.txt").read_text("utf-8") * 3, "utf-8")
-    columns = ["surname", "language", "day", "demand", "season", "Date", "Temp", "Month"]
-    save_table("a.csv", **{name: np.arange(200) // 2 % 50 for name in [*columns, "Passengers"]})
+    labels = dict.fromkeys(["language", "season"], np.arange(200) // 100)
+    values = dict.fromkeys(["surname", "demand", "Date", "Temp", "Month", "Passengers"], range(200))
+    save_table("a.csv", day=np.arange(200) // 4, **labels, **values)
     path = {
         **dict.fromkeys(["airline", "italy_power_demand", "surnames", "temperatures"], "a.csv"),
         "ewt": "a.conllu",
