@@ -47,6 +47,19 @@ def scan(
 
     The step must be pure. What the kernels cannot run goes to a plain loop, with a warning.
     """
+    run = _checked if routing.is_exporting() else _unseen_by_compilers
+    return run(step, init, xs, steps, lengths, reverse, segment)
+
+
+def _checked(
+    step: Callable[[Any, Any], tuple[Any, Any]],
+    init: Any,
+    xs: Any,
+    steps: int | None,
+    lengths: Lengths,
+    reverse: bool,
+    segment: int | None,
+) -> tuple[Any, Any]:
     if not callable(step):
         raise TypeError(f"step must be callable, but got {type(step).__name__}")
     if segment is not None:
@@ -72,6 +85,9 @@ def scan(
     return rebuilt(init, iter(finals)), rebuilt(flat.y, iter(ys))
 
 
+_unseen_by_compilers = routing.hidden_from_dynamo(_checked)
+
+
 def _count_steps(inputs: Tensors, steps: int | None) -> int:
     if steps is not None:
         checks.require_positive_int("steps", steps)
@@ -90,7 +106,6 @@ def _count_rows(carries: Tensors, inputs: Tensors) -> int | None:
     return counts[0][0] if counts[0] and all(count == counts[0] for count in counts[1:]) else None
 
 
-@routing.hidden_from_dynamo
 def _scan(
     step: FlatStep,
     carries: Tensors,

@@ -179,6 +179,8 @@ class _Plan:
         key = tuple([None if grad is None else grad.stride() for grad in grads])
         fits, run = self.backwards.get(key, (None, None))
         is_followed = torch.is_grad_enabled()
+        if is_followed:  # later calls will be too, and should not have to run forward twice
+            self.run = self.at_length
         if (
             fits is None
             and not is_followed
