@@ -114,7 +114,7 @@ def _scan(
     rows: int | None,
     timeline: Timeline,
     segment: int | None,
-) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+) -> tuple[Any, Any]:
     given = *carries, *inputs
     route, record = routing.route(given), tracing.new_scan_record(step, timeline)
     if record is not None:

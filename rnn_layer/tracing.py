@@ -14,7 +14,6 @@ from rnn_layer import kernels, records
 from rnn_layer.autograd import routing
 from rnn_layer.equations import bptt, recorded
 from rnn_layer.equations.bptt import Layer
-from rnn_layer.equations.softmax import joined
 from rnn_layer.kernels import reference
 from rnn_layer.kernels.timeline import Timeline, choose
 from rnn_layer.programs.primitives import sum_dtype
@@ -45,8 +44,8 @@ class LayerRecord(Record):
     def __init__(self, samples_rows: bool) -> None:
         self._samples_rows = samples_rows
         self._rows: Tensor | None = None
-        self._forward: dict[int, tuple[Tensor, Tensor]] = {}
-        self._backward: dict[int, Tensor] = {}
+        self._kept: Tensor  # what g' follows from
+        self.totals = None
 
     def saw_call(self, layer: Layer, segment: int | None) -> None:
         steps, rows = layer.x.shape[:2]
@@ -70,29 +69,25 @@ class LayerRecord(Record):
             else tensor.detach().index_select(axis, self._rows)
         )
 
+    def _with_span(self, whole: Tensor | None, start: int, span: Tensor) -> Tensor:
+        span, steps = self._of_rows(span), self.layer.x.shape[0]
+        if len(span) == steps:
+            return span
+        # One tensor, because small survivors between the segments' buffers fragment the heap.
+        whole = span.new_zeros((steps, *span.shape[1:])) if whole is None else whole
+        whole[start : start + len(span)] = span
+        return whole
+
     def saw_forward(self, start: int, outputs: Sequence[Tensor]) -> None:
-        states = self._of_rows(outputs[0])
-        self._forward[start] = (
-            states,
-            self._of_rows(outputs[2]) if self.layer.keeps_slope else states,
-        )
+        self.states = self._with_span(self.states if start else None, start, outputs[0])
+        if self.layer.keeps_slope:
+            self._kept = self._with_span(self._kept if start else None, start, outputs[2])
+        else:
+            self._kept = self.states
 
     def saw_backward(self, start: int, totals: Tensor) -> None:
-        self._backward[start] = self._of_rows(totals)
-
-    @functools.cached_property
-    def states(self) -> Tensor:  # type: ignore[override]
-        return joined([states for states, _ in self._forward.values()])
-
-    @property
-    def totals(self) -> Tensor | None:  # type: ignore[override]
-        return (
-            joined([self._backward[k] for k in sorted(self._backward)]) if self._backward else None
-        )
-
-    @property
-    def _kept(self) -> Tensor:
-        return joined([kept for _, kept in self._forward.values()])
+        is_first = start + len(totals) == self.layer.x.shape[0]
+        self.totals = self._with_span(None if is_first else self.totals, start, totals)
 
     def carried_back(self, grad_final: Tensor) -> Tensor:
         """(T, B, H): what is left at each step of a gradient (B, H) put on the final state."""
