@@ -217,7 +217,7 @@ def test_float64_is_needed_only_on_the_cpu(monkeypatch):
     record = seen.call.records[0][0]
     expected = measurements.gradient_norms(record), measurements.reach(record)
     record.states = record.states.as_subclass(OnDevice)
-    record._backward[0] = record._backward[0].as_subclass(OnDevice)
+    record.totals = record.totals.as_subclass(OnDevice)
     monkeypatch.setattr(record, "carried_back", lambda start: record._backward[0] / 2)
     assert_close((measurements.gradient_norms(record), measurements.reach(record)), expected)
     assert (
