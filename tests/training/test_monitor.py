@@ -218,7 +218,7 @@ def test_float64_is_needed_only_on_the_cpu(monkeypatch):
     expected = measurements.gradient_norms(record), measurements.reach(record)
     record.states = record.states.as_subclass(OnDevice)
     record.totals = record.totals.as_subclass(OnDevice)
-    monkeypatch.setattr(record, "carried_back", lambda start: record._backward[0] / 2)
+    monkeypatch.setattr(record, "carried_back", lambda start: record.totals / 2)
     assert_close((measurements.gradient_norms(record), measurements.reach(record)), expected)
     assert (
         analysis.spectral_radius(rnn.weight_hh_l0.detach().as_subclass(OnDevice), exact=False) > 0
