@@ -85,6 +85,7 @@ class Sweep(NamedTuple):
     stores: list[tuple[int, Slot]]
 
 
+MOST_LANES = 16  # of any processor's vector
 _TRANSFERS, _REDUCTIONS = ("product", "gather", "scatter"), ("sum", "max")
 _CHEAP = "add", "sub", "mul", "neg", "select", "one_hot", "spread", "relu"
 
@@ -129,15 +130,16 @@ def stages(program: Program) -> list[Transfer | Sweep]:
         """Give the value a place in memory: if possible, one that it must be written to anyway."""
         if i in slots:
             return slots[i]
-        op, _, arguments, detail = nodes[i]
+        op, width, arguments, detail = nodes[i]
         if op in INPUTS:
             slots[i] = Slot(op, detail)
         elif op == "slice":
             whole = slot(arguments[0])
             slots[i] = whole._replace(offset=whole.offset + detail)
         else:
-            # A product writes whole vectors, for which an output has no room.
-            places = [t for t in targets[i] if t.area == "next" or op != "product"]
+            # A product writes whole vectors, for which an output may have no room.
+            fits = op != "product" or width % MOST_LANES == 0
+            places = [t for t in targets[i] if t.area == "next" or fits]
             target = slots[i] = places[0] if places else Slot("home", i)
             targets[i] = [t for t in targets[i] if t != target]
             if op == "cat":

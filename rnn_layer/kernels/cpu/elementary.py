@@ -175,6 +175,11 @@ def power(base: Lanes, exponent: Lanes) -> Lanes:
     return found.unless(found.holds("!=", found), exact)
 
 
+def larger(a: Lanes, b: Lanes) -> Lanes:
+    """LLVM's `maximum` also orders -0 and 0, at twice the cost."""
+    return a.choose("!=", a, a, a.choose(">", b, a, b))
+
+
 def _test(sign: str) -> Callable[..., Lanes]:
     return lambda a, b: a.choose(sign, b, 1, 0)
 

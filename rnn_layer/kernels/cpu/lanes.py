@@ -1,6 +1,6 @@
 """LLVM vectors whose Python operators emit instructions."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -33,8 +33,26 @@ class _Vector:
         mask = ir.VectorType(I32, len(order))(order)
         return self.like(self.builder.shuffle_vector(self.value, self.value, mask))
 
+    def pieces(self, count: int) -> list[Any]:
+        return [self.taken(range(start, start + count)) for start in range(0, self.count, count)]
+
+    def alternate_lanes(self) -> list[Any]:
+        return [self.taken(range(start, self.count, 2)) for start in (0, 1)]
+
+    def each_repeated(self, times: int) -> Any:
+        return self.taken(lane // times for lane in range(self.count * times))
+
     def of(self, element: ir.Type) -> ir.VectorType:
         return ir.VectorType(element, self.count)
+
+
+def joined(vectors: Sequence[_Vector]) -> Any:
+    """End to end. Their number is a power of two."""
+    if len(vectors) == 1:
+        return vectors[0]
+    left, right = joined(vectors[: len(vectors) // 2]), joined(vectors[len(vectors) // 2 :])
+    order = ir.VectorType(I32, 2 * left.count)(list(range(2 * left.count)))
+    return left.like(left.builder.shuffle_vector(left.value, right.value, order))
 
 
 class Words(_Vector):

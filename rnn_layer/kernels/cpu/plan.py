@@ -7,15 +7,15 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from rnn_layer.kernels.cpu import loop, sweeps
-from rnn_layer.kernels.cpu.simd import TILE_VECTORS, VECTOR_BYTES
+from rnn_layer.kernels.cpu.simd import LINE_BYTES, TILE_VECTORS, VECTOR_BYTES
 from rnn_layer.programs import stages
 from rnn_layer.programs.program import Program
 from rnn_layer.programs.stages import Slot, Sweep, Transfer
 
-LINE_BYTES = 64
 PANEL_BYTES = VECTOR_BYTES * TILE_VECTORS
 SWEEP_WORK = 64  # what one unit of a sweep costs, in multiply-adds of a product
 MOST_THIN_COLUMNS = 4
+MOST_SHORT_UNITS = 256
 OPERANDS = "sequence", "constant", "keys", "matrix", "initial", "final", "output", "total"
 _KINDS = {"home": loop.HOME, "carry": loop.CARRY, "next": loop.CARRY, "total": loop.TOTAL}
 _HOMES, _KEYED = ("carry", "next", "home"), ("uniform", "one_hot")
@@ -221,7 +221,7 @@ class Plan:
         stores = (
             sweeps.Store(numbers[i], self._site(slot), kind(i, slot)) for i, slot in sweep.stores
         )
-        return sweeps.Code(tuple(lines), tuple(stores))
+        return sweeps.Code(tuple(lines), tuple(stores), sweep.width <= MOST_SHORT_UNITS)
 
 
 plan = functools.lru_cache(1024)(Plan)

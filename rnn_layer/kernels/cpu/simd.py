@@ -28,6 +28,8 @@ elif "+avx" in _features:
 else:
     VECTOR_BYTES, TILE_VECTORS = 16, 4 if _triple.startswith(("aarch64", "arm64")) else 2
 
+LINE_BYTES = 64  # of the cache
+
 I32, I64 = ir.IntType(32), ir.IntType(64)
 
 # Pointers, as kernels see them. In a job, Python gives a tensor, an address or None for each.

@@ -1,14 +1,15 @@
 """Emit a program's sweeps as LLVM functions. Widths are arguments, so all sizes share the code."""
 
 import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba.core import cgutils
 
 from rnn_layer.kernels.cpu import simd
-from rnn_layer.kernels.cpu.elementary import ON_LANES
-from rnn_layer.kernels.cpu.lanes import Lanes, Words, sum_lanes
+from rnn_layer.kernels.cpu.elementary import ON_LANES, larger
+from rnn_layer.kernels.cpu.lanes import Lanes, Words, joined
 from rnn_layer.kernels.cpu.native import compile_module
 from rnn_layer.kernels.cpu.simd import I32, I64
 from rnn_layer.programs import noise
@@ -18,10 +19,11 @@ SIGNATURE = ir.FunctionType(
     ir.VoidType(), [I64.as_pointer(), I64, I64, I64.as_pointer(), *[I64] * 3]
 )
 PLACE_WORDS = 4  # an address, and its strides in bytes for t, for the parity and for the row
-REDUCTIONS = {"sum": ON_LANES["add"], "max": lambda a, b: a.intrinsic("maximum", b)}
+REDUCTIONS = {"sum": ON_LANES["add"], "max": larger}
 INTERLEAVED = 4 if simd.TILE_VECTORS == 4 else 2  # vectors, as the registers allow
 LONG_CHAINS = {"exp", "tanh", "sigmoid", "softplus", "erf", "uniform", "max"}
 MOST_INTERLEAVED_LINES = 64  # a longer sweep has other work to overlap, and would compile slowly
+ROWS_TOGETHER = 4
 
 
 class Line(NamedTuple):
@@ -40,19 +42,20 @@ class Store(NamedTuple):
 class Code(NamedTuple):
     lines: tuple[Line, ...]
     stores: tuple[Store, ...]
+    is_short: bool  # so that what is done once for each row counts
 
 
 class _Emitter:
+    """A vector holds the same units of each row in `addresses`, one row after another."""
+
     def __init__(self, function: ir.Function, code: Code, real: ir.Type) -> None:
         self.builder, self.code = ir.IRBuilder(function.append_basic_block()), code
-        self.real, self.vector = real, simd.vector_of(real)
-        self.zero = Lanes(self.builder, self.vector(None))
-        self.rows: dict[int, ir.Value] = {}
-        self.values: dict[int, Lanes] = {}
+        self.real, self.lanes = real, simd.vector_of(real).count
+        self.addresses: list[dict[int, ir.Value]] = []  # of each place
 
     def emit(self, *parameters: ir.Value) -> None:
         places, t, parity, rows, count, first, last = parameters
-        builder, (lines, stores) = self.builder, self.code
+        builder, (lines, stores, _) = self.builder, self.code
         used = [line.detail if line.op == "load" else line.detail[0] for line in lines
                 if line.op in ("load", "uniform", "one_hot")]  # fmt: skip
         starts = {}
@@ -63,121 +66,136 @@ class _Emitter:
             )
             moved = builder.add(builder.mul(t, by_step), builder.mul(parity, by_parity))
             starts[place] = builder.add(address, moved), by_row
-        with cgutils.for_range(builder, count) as loop:
-            row = builder.load(builder.gep(rows, [loop.index]))
-            for place, (start, by_row) in starts.items():
-                self.rows[place] = builder.add(start, builder.mul(row, by_row))
-            self.row(first, last)
+        heights, strides = self.interleaving()
+        for height, index in self.loops(I64(0), count, heights):
+            listed = builder.gep(rows, [index])
+            self.addresses = [
+                {place: builder.add(at, builder.mul(row, by)) for place, (at, by) in starts.items()}
+                for row in (builder.load(builder.gep(listed, [I64(r)])) for r in range(height))
+            ]
+            self.rows(first, last, strides)
         builder.ret_void()
 
-    def row(self, first: ir.Value, last: ir.Value) -> None:
-        builder, (lines, stores), lanes = self.builder, self.code, self.vector.count
-        running = {}
+    def interleaving(self) -> tuple[list[int], list[int]]:
+        """The rows and the units to take at once. Long chains overlap only if they are interleaved.
+
+        Rows that are taken together also share the work on their single numbers.
+        """
+        ops = [line.op for line in self.code.lines if line.op not in ("load", "literal")]
+        if len(ops) > MOST_INTERLEAVED_LINES:
+            return [1], [self.lanes]
+        if self.code.is_short and REDUCTIONS.keys() & ops:
+            return [ROWS_TOGETHER, 1], [self.lanes]
+        wide = {line.op for line in self.code.lines if line.is_wide or line.op == "max"}
+        return [1], [INTERLEAVED * self.lanes, self.lanes] if LONG_CHAINS & wide else [self.lanes]
+
+    def loops(self, first: Any, last: Any, strides: list[int]) -> Iterator[tuple[int, ir.Value]]:
+        """A loop for each stride, which takes what the one before has left over."""
+        for stride in strides:
+            whole = self.end_of_whole(first, last, stride)
+            with cgutils.for_range_slice(self.builder, first, whole, I64(stride)) as (index, _):
+                yield stride, index
+            first = whole
+
+    def end_of_whole(self, first: ir.Value, last: ir.Value, stride: int) -> ir.Value:
+        builder = self.builder
+        return builder.sub(last, builder.and_(builder.sub(last, first), I64(stride - 1)))
+
+    def zeros(self, count: int) -> Lanes:
+        """For `count` units of each row."""
+        return Lanes(self.builder, ir.VectorType(self.real, len(self.addresses) * count)(None))
+
+    def rows(self, first: ir.Value, last: ir.Value, strides: list[int]) -> None:
+        builder, (lines, stores, _), lanes = self.builder, self.code, self.lanes
+        running: dict[int, ir.Value] = {}
+        singles: dict[int, Lanes] = {}
         for i, line in enumerate(lines):
             if line.op in REDUCTIONS:
-                start = self.zero.constant(0 if line.op == "sum" else float("-inf"))
+                start = self.zeros(lanes).constant(0 if line.op == "sum" else float("-inf"))
                 running[i] = cgutils.alloca_once_value(builder, start.value)
             elif not line.is_wide:
-                self.values[i] = self.compute(line, self.values, self.zero, I64(0), None)
+                singles[i] = self.compute(line, singles, 1, I64(0), None)
         if any(line.is_wide for line in lines):
-            for count in self.strides():
-                whole = builder.sub(last, builder.and_(builder.sub(last, first), I64(count - 1)))
-                with cgutils.for_range_slice(builder, first, whole, I64(count)) as (unit, _):
-                    self.units(unit, count, None, running)
-                first = whole
-            with builder.if_then(builder.icmp_signed("<", first, last)):
-                mask = simd.first_lanes(builder, builder.sub(last, first), lanes)
-                self.units(first, lanes, mask, running)
+            for count, unit in self.loops(first, last, strides):
+                self.units(unit, count, None, singles, running)
+            rest = self.end_of_whole(first, last, lanes)
+            with builder.if_then(builder.icmp_signed("<", rest, last)):
+                mask = simd.first_lanes(builder, builder.sub(last, rest), lanes)
+                self.units(rest, lanes, mask, singles, running)
         for i, place, kind in stores:
-            if not lines[i].is_wide:
-                self.store_one(self.one_number(i, running), place, kind)
-
-    def strides(self) -> list[int]:
-        """Lanes to take at once. Long chains of operations overlap only if they are interleaved."""
-        lanes, lines = self.vector.count, self.code.lines
-        ops = [line.op for line in lines if line.is_wide or line.op == "max"]
-        gains = LONG_CHAINS.intersection(ops) and len(ops) <= MOST_INTERLEAVED_LINES
-        return [INTERLEAVED * lanes, lanes] if gains else [lanes]
+            if i in running:
+                singles[i] = Lanes(builder, builder.load(running[i]))
+                while singles[i].count > len(self.addresses):
+                    singles[i] = REDUCTIONS[lines[i].op](*singles[i].alternate_lanes())
+            if i in singles:
+                self.store(singles[i], place, kind, I64(0), None)
 
     def units(
-        self, unit: ir.Value, count: int, mask: ir.Value | None, running: dict[int, ir.Value]
+        self,
+        unit: ir.Value,
+        count: int,
+        mask: ir.Value | None,
+        singles: dict[int, Lanes],
+        running: dict[int, ir.Value],
     ) -> None:
         """`count` units, of which `mask` may leave out the last."""
-        builder, (lines, stores), lanes = self.builder, self.code, self.vector.count
-        zero = Lanes(builder, ir.VectorType(self.real, count)(None))
-        values = {i: value.taken([0] * count) for i, value in self.values.items()}
+        builder, (lines, stores, _) = self.builder, self.code
+        values = {i: value.each_repeated(count) for i, value in singles.items()}
         for i, line in enumerate(lines):
             if line.is_wide:
-                values[i] = self.compute(line, values, zero, unit, mask)
+                values[i] = self.compute(line, values, count, unit, mask)
             elif i in running:
-                x, before = values[line.arguments[0]], self.zero.like(builder.load(running[i]))
-                parts = [x.taken(range(start, start + lanes)) for start in range(0, count, lanes)]
-                after = functools.reduce(REDUCTIONS[line.op], [*parts, before])
-                kept = (
-                    after.value if mask is None else builder.select(mask, after.value, before.value)
-                )
-                builder.store(kept, running[i])
+                before = Lanes(builder, builder.load(running[i]))
+                parts = values[line.arguments[0]].pieces(before.count)
+                after = functools.reduce(REDUCTIONS[line.op], [*parts, before]).value
+                if mask is not None:
+                    kept = joined([Words(builder, mask)] * len(self.addresses))
+                    after = builder.select(kept.value, after, before.value)
+                builder.store(after, running[i])
         for i, place, kind in stores:
             if lines[i].is_wide:
-                value = values[i].widened() if kind == "total" else values[i]
-                pointer = self.pointer(place, value.value.type.element, unit)
-                if kind == "total":
-                    value += value.like(simd.read_lanes(builder, pointer, value.value.type, None))
-                simd.write_lanes(builder, pointer, value.value, mask if kind == "exact" else None)
+                self.store(values[i], place, kind, unit, mask if kind == "exact" else None)
 
-    def one_number(self, i: int, running: dict[int, ir.Value]) -> ir.Value:
-        if i not in running:
-            return self.builder.extract_element(self.values[i].value, I32(0))
-        vector = self.builder.load(running[i])
-        if self.code.lines[i].op == "sum":
-            return sum_lanes(self.builder, vector)
-        name = f"llvm.vector.reduce.fmaximum.{simd.suffix(self.vector)}"
-        return simd.call(self.builder, name, self.real, vector)
+    def store(self, value: Lanes, place: int, kind: str, unit: ir.Value, mask: Any) -> None:
+        value = value.widened() if kind == "total" else value
+        pointers = self.pointers(place, value.value.type.element, unit)
+        for pointer, own in zip(pointers, value.pieces(value.count // len(pointers)), strict=True):
+            if kind == "total":
+                own += own.like(simd.read_lanes(self.builder, pointer, own.value.type, None))
+            simd.write_lanes(self.builder, pointer, own.value, mask)
 
-    def store_one(self, number: ir.Value, place: int, kind: str) -> None:
-        builder, element = self.builder, ir.DoubleType() if kind == "total" else self.real
-        pointer = self.pointer(place, element, I64(0))
-        if kind == "total":
-            number = builder.fadd(builder.load(pointer), builder.fpext(number, element))
-        builder.store(number, pointer)
+    def pointers(self, place: int, element: ir.Type, unit: ir.Value) -> list[ir.Value]:
+        starts = (self.builder.inttoptr(row[place], element.as_pointer()) for row in self.addresses)
+        return [self.builder.gep(start, [unit]) for start in starts]
 
-    def pointer(self, place: int, element: ir.Type, unit: ir.Value) -> ir.Value:
-        return self.builder.gep(
-            self.builder.inttoptr(self.rows[place], element.as_pointer()), [unit]
-        )
+    def read(self, place: int, vector: ir.VectorType, unit: ir.Value, mask: Any = None) -> ir.Value:
+        pointers = self.pointers(place, vector.element, unit)
+        found = [simd.read_lanes(self.builder, pointer, vector, mask) for pointer in pointers]
+        return joined([Words(self.builder, value) for value in found]).value
 
     def compute(
-        self,
-        line: Line,
-        values: dict[int, Lanes],
-        zero: Lanes,
-        unit: ir.Value,
-        mask: ir.Value | None,
+        self, line: Line, values: dict[int, Lanes], count: int, unit: ir.Value, mask: Any
     ) -> Lanes:
-        builder, lanes = self.builder, zero.count
+        zero = self.zeros(count)
         if line.op == "literal":
             return zero.constant(float(line.detail))
         if line.op in ("uniform", "one_hot"):
-            return self.from_keys(line, zero, unit)
-        if line.op != "load":
-            return ON_LANES[line.op](*(values[a] for a in line.arguments))
-        pointer = self.pointer(line.detail, self.real, unit)
-        if line.is_wide:
-            return zero.like(simd.read_lanes(builder, pointer, zero.value.type, mask))
-        return zero.like(simd.splat(builder, builder.load(pointer), lanes))
+            return self.from_keys(line, count, unit)
+        if line.op == "load":
+            return zero.like(self.read(line.detail, ir.VectorType(self.real, count), unit, mask))
+        return ON_LANES[line.op](*(values[a] for a in line.arguments))
 
-    def from_keys(self, line: Line, zero: Lanes, unit: ir.Value) -> Lanes:
-        builder, lanes, (place, start) = self.builder, zero.count, line.detail
+    def from_keys(self, line: Line, count: int, unit: ir.Value) -> Lanes:
+        builder, zero, (place, start) = self.builder, self.zeros(count), line.detail
 
         def key(k: int) -> Words:
-            return Words(
-                builder, simd.splat(builder, builder.load(self.pointer(place, I32, I64(k))), lanes)
+            return Words(builder, self.read(place, ir.VectorType(I32, 1), I64(k))).each_repeated(
+                count
             )
 
-        first = Words(builder, simd.splat(builder, builder.trunc(unit, I32), lanes))
-        counters = first + first.like(
-            first.value.type([start + k * line.is_wide for k in range(lanes)])
-        )
+        first = Words(builder, simd.splat(builder, builder.trunc(unit, I32), zero.count))
+        offsets = [start + k % count for k in range(zero.count)]
+        counters = first + first.like(first.value.type(offsets))
         if line.op == "one_hot":
             is_hot = builder.icmp_signed("==", counters.value, key(0).value)
             return zero.like(builder.select(is_hot, zero.operand(1), zero.value))
