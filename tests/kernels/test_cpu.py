@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from rnn_layer import RNN, SoftmaxHead, convert, trace
+from rnn_layer import RNN, SoftmaxHead, convert, scan, trace, use_backend
 from rnn_layer.autograd import replay
 from rnn_layer.equations import bptt
 from rnn_layer.functional import recurrence
@@ -41,6 +41,8 @@ def whole(*shape, dtype):
         (1, 400, 400),
         (0, 9, 9),
         (130, 17, 600),
+        (1301, 17, 80),  # the operands of these two are read where they lie
+        (21, 300, 48),
     ],
     ids=str,
 )
@@ -163,6 +165,28 @@ def test_head_errs_at_most_twice_as_much_as_stock(sizes):
 
     exact = run(copy.deepcopy(head).double(), h.double(), False)
     assert_at_most_twice_the_error(run(head, h, True), run(head, h, False), exact)
+
+
+@pytest.mark.parametrize("units", [1, 3, 16, 37, 300])
+def test_rows_that_are_swept_together_are_as_they_are_alone(units):
+    x, gain = torch.randn(6, 11, units), torch.rand(units, requires_grad=True)
+    lengths = torch.tensor([6, 0, 6, 3, 6, 6, 1, 6, 6, 5, 6])
+
+    def step(h, x_t):
+        h = (gain * h + x_t).log_softmax(1) - x_t.amax(1, keepdim=True).tanh()
+        return h, h.sum(1)
+
+    def run(rows, backend="numba"):
+        with use_backend(backend):
+            h, sums = scan(step, torch.zeros(11, units)[rows], x[:, rows], lengths=lengths[rows])
+        return h, sums.T, torch.autograd.grad(h.sin().sum(), gain)[0]
+
+    together, alone = run(slice(None)), [run([row]) for row in range(11)]
+    assert_close(together, run(slice(None), "reference"), rtol=1e-4, atol=1e-3)
+    for k in 0, 1:
+        assert torch.equal(together[k], torch.cat([row[k] for row in alone]))
+    x[2, 5, -1] = torch.nan
+    assert run(slice(None))[0].isnan().all(1).tolist() == [row == 5 for row in range(11)]
 
 
 def test_vanishing_gradients_leave_no_denormals(backend):

@@ -14,6 +14,7 @@ from rnn_layer.kernels.cpu.pairs import pair_along, pair_rows, paired
 from rnn_layer.kernels.cpu.runtime import meet
 from rnn_layer.kernels.cpu.simd import (
     I64,
+    LINE_BYTES,
     TILE_VECTORS,
     VECTOR_BYTES,
     Integers,
@@ -47,7 +48,7 @@ from rnn_layer.kernels.cpu.tile import (
 
 SWEEP, PRODUCT, GATHER, SCATTER = range(4)
 HOME, CARRY, TOTAL = range(3)
-PREFETCH_WORK = 4096  # a smaller tile is over before a prefetch arrives
+PREFETCH_WORK = 2048  # a smaller tile is over before a prefetch arrives
 
 
 class Operand(NamedTuple):
@@ -255,11 +256,12 @@ def _multiply(
                 for k in range(job.totals_end, job.span_count):
                     for r in range(i, i + tall):
                         ahead = _at(like, places[job.spans[k].place], coming, 0, active[r]) + j
-                        for n in range(0, wide, lanes_of(like)):
+                        for n in range(0, wide, LINE_BYTES // _itemsize(like)):
                             prefetch(ahead + n)
             multiply_tile(
-                job.operands, targets + i, no_table(like), j, lefts + i, 1, panel, tall, wide, depth
-            )
+                job.operands, targets + i, no_table(like), j, lefts + i, 1, panel, width, tall,
+                wide, depth,
+            )  # fmt: skip
             i += tall
 
 

@@ -50,6 +50,7 @@ LEFT_PITCH = ROW_BLOCK + 16  # an odd number of cache lines
 SCRATCH_BYTES = DEPTH_BLOCK * (COLUMN_VECTORS * VECTOR_BYTES + LEFT_PITCH * 8)
 WORK_PER_THREAD = 1 << 19
 FEWEST_ROWS = 4  # below this, packing the other operand costs more than the product
+MOST_UNPACKED = 1 << 15  # rows of the result times the pitch of a right operand that is not packed
 SMALLEST_WORK = 1 << 17  # below this, torch is done before a launch would be
 SMALLEST_BLAS_SIDE = 256
 
@@ -129,7 +130,7 @@ def _find_left(
     depth: int,
 ) -> int:
     """Point `lefts` at the listed rows of the left operand, and return their stride."""
-    if job.left_step > 1 or job.step_mask:
+    if job.step_mask or job.left_step > (1 if paired(job.operands) else LEFT_PITCH):
         # A copy, because steps a power of two apart would share a few cache sets.
         pack_rows(block, job.left + rows[0], job.left_step, steps, depth, height, LEFT_PITCH)
         if paired(job.operands):
@@ -138,11 +139,11 @@ def _find_left(
             lefts[i] = block + i
         return LEFT_PITCH
     for i in range(height):
-        lefts[i] = job.left + (rows[i] * job.left_row + steps[0])
+        lefts[i] = job.left + (rows[i] * job.left_row + steps[0] * job.left_step)
         if paired(job.operands):
             pair_along(block + i * DEPTH_BLOCK // 2, lefts[i], depth)
             lefts[i] = block + i * DEPTH_BLOCK // 2
-    return 1
+    return job.left_step
 
 
 @pasted
@@ -166,13 +167,18 @@ def _multiply_part(
     for r in range(TILE_ROWS):
         biases[r], edges[r] = job.bias + column, edge + r * width
     step, accumulates = near, job.accumulate
+    is_ready = job.right_column == 1 and columns % lanes == 0
+    is_ready &= (bottom - top) * job.right_step <= MOST_UNPACKED
     while step < far or not accumulates:
         depth, step = _pick(steps, DEPTH_BLOCK, job.step_mask, step, far)
         if not depth:  # only a sum over masked steps, which has no bias
             for row in range(top, top if accumulates else bottom):
                 clear(out + (row * job.columns + column), columns)
             return
-        _pack_right(job, scratch, column, columns, steps, depth)
+        panels, pitch, spacing = job.right + (steps[0] * job.right_step + column), job.right_step, 1
+        if not is_ready or job.step_mask or paired(job.operands):
+            _pack_right(job, scratch, column, columns, steps, depth)
+            panels, pitch, spacing = scratch, width, depth
         row = top
         while row < bottom:
             height, row = _pick(rows, ROW_BLOCK, job.row_mask, row, bottom)
@@ -196,7 +202,7 @@ def _multiply_part(
                         edges if is_ragged else targets,
                         edges if is_ragged and addends else addends,
                         0 if is_ragged else j,
-                        lefts + i, stride, scratch + j * depth, tall, wide, depth,
+                        lefts + i, stride, panels + j * spacing, pitch, tall, wide, depth,
                     )  # fmt: skip
                     for r in range(tall if is_ragged else 0):
                         copy(targets[r] + j, edges[r], wide)

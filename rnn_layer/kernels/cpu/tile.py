@@ -64,6 +64,7 @@ def _emit_run(
     starts: list[ir.Value],
     left_step: ir.Value,
     panel: ir.Value,
+    pitch: ir.Value,
     across: int,
     first: ir.Value,
     last: ir.Value,
@@ -74,7 +75,7 @@ def _emit_run(
     builder.branch(body)
     builder.position_at_end(body)
     k, before = builder.phi(I64), [builder.phi(vector) for _ in range(len(starts) * across)]
-    line = builder.gep(panel, [builder.mul(k, I64(vector.count * TILE_VECTORS))])
+    line = builder.gep(panel, [builder.mul(k, pitch)])
     right = [read(builder, builder.gep(line, [I64(j * vector.count)])) for j in range(across)]
     offset, sums = builder.mul(k, left_step), list[ir.Value]()
     for start in starts:
@@ -116,11 +117,12 @@ def multiply_tile(
     left: ir.Value,
     left_step: ir.Value,
     panel: ir.Value,
+    pitch: ir.Value,
     rows: ir.Value,
     columns: ir.Value,
     depth: ir.Value,
 ) -> None:
-    """targets[i][offset:] = addends[i][offset:] + Σ_k left[i][k * left_step] * panel[k, :]
+    """targets[i][offset:] = addends[i][offset:] + Σ_k left[i][k * left_step] * panel[k * pitch :]
 
     It writes whole vectors, and has a loop for each tile shape. `addends` may be null, and the
     depth must not be zero.
@@ -139,7 +141,9 @@ def multiply_tile(
         starts = [builder.load(builder.gep(left, [I64(i)])) for i in range(height)]
         with cgutils.for_range_slice(builder, I64(0), depth, I64(SUM_BLOCK)) as (first, _):
             last = call(builder, "llvm.smin.i64", I64, builder.add(first, I64(SUM_BLOCK)), depth)
-            run = _emit_run(builder, multiply_add, starts, left_step, panel, across, first, last)
+            run = _emit_run(
+                builder, multiply_add, starts, left_step, panel, pitch, across, first, last
+            )
             before = builder.select(builder.icmp_signed("==", first, I64(0)), addends, targets)
             bare = builder.block
             with builder.if_then(cgutils.is_not_null(builder, before)):
