@@ -76,6 +76,37 @@ def call(function: Function, options: tuple[Any, ...], tensors: tuple[Any, ...])
     return function(options, *tensors)
 
 
+class _Place(int):
+    """Stands for a tensor among the options."""
+
+
+def on_arguments(function: Function, arguments: list[Any]) -> Any:
+    """`function(*arguments)` for an operator, whose tensors may be in lists, and come twice."""
+    places: dict[int, _Place] = {}
+    tensors: list[Tensor] = []
+
+    def place(tensor: Tensor) -> _Place:
+        if id(tensor) not in places:
+            places[id(tensor)] = _Place(len(tensors))
+            tensors.append(tensor)
+        return places[id(tensor)]
+
+    blank = _replaced(arguments, Tensor, place)
+    return call(_filled, (function, blank), tuple(tensors))
+
+
+def _filled(options: tuple[Any, ...], *tensors: Tensor) -> Sequence[Tensor]:
+    return options[0](*_replaced(options[1], _Place, tensors.__getitem__))
+
+
+def _replaced(values: Sequence[Any], kind: type, change: Callable[[Any], Any]) -> tuple[Any, ...]:
+    return tuple([
+        _replaced(v, kind, change) if type(v) in (list, tuple)
+        else change(v) if isinstance(v, kind) else v
+        for v in values
+    ])  # fmt: skip
+
+
 def _gaps(tensors: Sequence[Any]) -> tuple[bool, ...]:
     return tuple([tensor is None for tensor in tensors])
 

@@ -1,6 +1,7 @@
 """From a rule's `forward` and `backward` come its Functions, its operators and its vmap."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rnn_layer import kernels, records
-from rnn_layer.autograd import batching, routing
+from rnn_layer.autograd import batching, replay, routing
 from rnn_layer.autograd.routing import Route
 from rnn_layer.kernels.interface import Kernels
 
@@ -240,21 +241,27 @@ def _operators(rule: type[Rule]) -> tuple[Any, Any]:
                 f"rnn_layer::{rule.name} has no forward-mode derivative once exported or compiled: "
                 "differentiate the original module"
             )
-        call = read(arguments)
+        return replayed(outputs_of, *arguments)
+
+    def replayed(function: Any, *arguments: Any) -> list[Tensor]:
+        count = len(parameters)
+        unfilled = [[*v[:-1], None] if type(v) is list else v for v in arguments[:count]]
         with routing.without_autocast():
-            return [output.contiguous() for output in rule.forward(Setting(_load(call)), call)]
+            return list(replay.on_arguments(function, [*unfilled, *arguments[count:]]))
 
-    def owed(arguments: Sequence[Any]) -> list[Tensor]:
-        pairs = zip(records.leaves(read(arguments)), arguments[-1], strict=True)
-        return [value for value, flag in pairs if flag]
+    def outputs_of(*arguments: Any) -> list[Tensor]:
+        call = read(arguments)
+        return [output.contiguous() for output in rule.forward(Setting(_load(call)), call)]
 
-    def backward(*arguments: Any) -> list[Tensor]:
+    def owed(call: Any, flags: Sequence[bool]) -> list[Tensor]:
+        return list(itertools.compress(records.leaves(call), flags))
+
+    def gradients_of(*arguments: Any) -> list[Tensor]:
         call, (outputs, grads, flags) = read(arguments), arguments[-3:]
         on = Setting(_load(call), records.refilled(call, iter(flags)))
-        with routing.without_autocast():
-            pairs = zip(records.leaves(rule.backward(on, call, outputs, grads)), flags, strict=True)
+        gradients = owed(rule.backward(on, call, outputs, grads), flags)
         found: list[Tensor] = []
-        for grad, like in zip((grad for grad, flag in pairs if flag), owed(arguments), strict=True):
+        for grad, like in zip(gradients, owed(call, flags), strict=True):
             grad = grad if isinstance(grad, Tensor) else like.new_zeros(like.shape)
             is_shared = any(grad is other for other in found)
             found.append(grad.to(like.dtype, copy=is_shared).contiguous())
@@ -267,9 +274,9 @@ def _operators(rule: type[Rule]) -> tuple[Any, Any]:
     operator = define(rule.name, forward)
     operator.register_fake(lambda *arguments: rule.blanks(read(arguments)))
     more = "Tensor[] outputs", "Tensor?[] grads", "bool[] needs"
-    backward_operator = define(f"{rule.name}_backward", backward, more)
+    backward_operator = define(f"{rule.name}_backward", lambda *a: replayed(gradients_of, *a), more)
     backward_operator.register_fake(
-        lambda *arguments: [v.new_empty(v.shape) for v in owed(arguments)]
+        lambda *arguments: [v.new_empty(v.shape) for v in owed(read(arguments), arguments[-1])]
     )
 
     def keep(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:

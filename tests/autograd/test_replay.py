@@ -174,6 +174,22 @@ def test_values_are_still_checked_and_edits_still_noticed():
         output.mul_(2).sum().backward()
 
 
+def test_operators_are_replayed(monkeypatch):
+    layer, xs = RNN(2, 7), torch.randn(4, 5, 3, 2)
+    layer.bias_hh_l0 = layer.bias_ih_l0  # so that the operators get one tensor twice
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+
+    def run(module, x):
+        output, h_n = module(x)
+        return output, torch.autograd.grad(output.sin().sum() + h_n.sum(), [*layer.parameters()])
+
+    expected = [run(layer, x) for x in xs]
+    assert_close([run(compiled, x) for x in xs[:2]], expected[:2])
+    for name in "forward", "backward":  # only scripts are left
+        monkeypatch.setattr(f"rnn_layer.equations.bptt.{name}", None)
+    assert_close([run(compiled, x) for x in xs[2:]], expected[2:])
+
+
 def test_step_without_gradients():
     rnn, x, h = RNN(2, 7, 2, leak=0.5), torch.randn(6, 3, 2), None
     with torch.no_grad():
