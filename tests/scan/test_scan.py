@@ -8,13 +8,28 @@ from torch import nn
 from torch.testing import assert_close
 
 from experiments.steps import STEPS, Setting, Spike
-from rnn_layer import RNN, analysis, scan, trace, use_backend
+from rnn_layer import RNN, analysis, scan, scanning, trace, use_backend
 from rnn_layer.kernels import reference
 from tests import oracle
 from tests.autograd.test_derivatives import ROUTES, check_two_orders
 from tests.scan.compare import assert_scan_is_the_loop, floats, leaves
 
 Pair = collections.namedtuple("Pair", "fast slow")
+
+
+@pytest.mark.parametrize(
+    ("steps", "units", "backend_name", "is_plain"),
+    [(5, 8, "auto", True), (6, 8, "auto", False), (5, 600, "auto", False), (5, 8, "numba", False)],
+)
+def test_only_a_brief_scan_is_not_recorded(steps, units, backend_name, is_plain, monkeypatch):
+    monkeypatch.undo()
+    recorded, calls = scanning._recorded, []
+    monkeypatch.setattr(scanning, "_recorded", lambda *given: calls.append(1) or recorded(*given))
+    xs = torch.randn(steps, 3, units)
+    with use_backend(backend_name):
+        _, sums = scan(lambda total, x: (total + x,) * 2, torch.zeros(3, units), xs)
+    assert_close(sums, xs.cumsum(0))
+    assert (not calls) == is_plain
 
 
 def test_structures(backend, float64):
