@@ -162,16 +162,17 @@ class _Plan:
 
     def _write(self, tensors: Sequence[Tensor], grads: Sequence[Any] | None) -> tuple[Any, Script]:
         """The script of forward; or, given the results' gradients, of backward."""
-        script, saved = Script(), dict[int, None]()
+        script, saved = Script(), list[Tensor]()
         inputs = [
             _twin(tensor).requires_grad_(need)
             for tensor, need in zip(tensors, self.needs, strict=True)
         ]
         parameters = [script.add(tensor) for tensor in inputs]
 
+        # The graph holds this hook. If that held the script, no collector could free the three.
         def keep(tensor: Tensor) -> Tensor:
-            saved[script.root_of(tensor)] = None
-            return tensor.detach()
+            saved.append(tensor.detach())
+            return saved[-1]
 
         allocate = getattr(kernels.load("auto", inputs[0].device), "empty_strided", None)
         with (
@@ -180,7 +181,7 @@ class _Plan:
             script,
         ):
             results = self.at_length(*inputs)
-        kept = [n for n in saved if n not in parameters]
+        kept = [n for n in dict.fromkeys(map(script.root_of, saved)) if n not in parameters]
         self.constants = [k for k, result in enumerate(results) if not result.requires_grad]
         forward = script.function(parameters, results, kept, allocate)
         if grads is None:

@@ -13,6 +13,7 @@ from experiments.steps import STEPS, Setting
 from rnn_layer import RNN, ElmanNetwork, SoftmaxHead, scan, use_backend
 from rnn_layer.autograd import replay
 from rnn_layer.functional import recurrence
+from rnn_layer.kernels.script import Script
 from tests.autograd.test_derivatives import ROUTES
 from tests.scan.compare import floats
 
@@ -211,11 +212,14 @@ def test_a_checkpoint_recomputes_what_it_first_saved():
         )
 
 
-def test_a_script_keeps_no_tensor_alive():
+def test_a_script_keeps_no_tensor_alive(monkeypatch):
+    watched, add = [], Script.add
+    monkeypatch.setattr(Script, "add", lambda s, t: watched.append(weakref.ref(t)) or add(s, t))
     rnn, x = RNN(2, 7), torch.randn(5, 3, 2)
     for _ in range(3):
         rnn(x)[0].sum().backward()
-    watched = weakref.ref(x), weakref.ref(rnn.weight_hh_l0)
+    assert watched
+    watched += weakref.ref(x), weakref.ref(rnn.weight_hh_l0)
     del rnn, x
     gc.collect()
-    assert [reference() for reference in watched] == [None, None]
+    assert [reference() for reference in watched] == [None] * len(watched)
