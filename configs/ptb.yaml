@@ -7,10 +7,9 @@ data:
 model:
   hidden_size: 400
   tie_weights: true # halves the parameters, of which a million words can fit only so many
-  dropout: 0.35
-  weight_dropout: 0.2
-  learning_rate: 3e-3
-  weight_decay: 0.2 # with both dropouts, against overfitting
+  dropout: 0.3
+  learning_rate: 7e-3
+  weight_decay: 0.1
 trainer:
-  max_epochs: 13
+  max_epochs: 11
   gradient_clip_val: 0.25

@@ -1,4 +1,4 @@
-"""`fit` and `sample` with their defaults, against the same model in stock PyTorch."""
+"""`fit` and `sample` with their defaults, against the same network under AdamW in stock PyTorch."""
 
 import functools
 import statistics
@@ -13,16 +13,19 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from experiments import timing
-from rnn_layer.training import BPTTMonitor, SequenceModel, Text, cli, generate
-from rnn_layer.training.commands import options
+from rnn_layer.training import BPTTMonitor, SequenceModel, Text, choices, cli, generate
 
-TOKENS_PER_STEP = 32 * 64
+STEPS, TOKENS_PER_STEP = 2000, 32 * 64
 
 
 class StockModel(pl.LightningModule):
     def __init__(self, classes: int) -> None:
         super().__init__()
-        self.rnn, self.head, self.state = nn.RNN(classes, 256), nn.Linear(256, classes), None
+        self.rnn, self.head, self.state = (
+            nn.RNN(classes, 256, nonlinearity="relu"),
+            nn.Linear(256, classes),
+            None,
+        )
 
     def forward(self, ids: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
         output, state = self.rnn(F.one_hot(ids, self.rnn.input_size).float(), state)
@@ -86,7 +89,7 @@ def fit_stock(path: str | None, steps: int, folder: str) -> float:
         accelerator="cpu",
         max_steps=steps,
         gradient_clip_val=0.5,
-        val_check_interval=options.VALIDATION_STEPS,
+        val_check_interval=choices.steps_between_validations(steps),
         check_val_every_n_epoch=None,
         default_root_dir=folder,
         enable_model_summary=False,
@@ -120,9 +123,9 @@ def main() -> None:
     parser = timing.options(__doc__)
     parser.add_argument("path", nargs="?", help="a text file; without one, the Python reference")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--demo_steps", type=int, default=4000)
+    parser.add_argument("--demo_steps", type=int, default=2000)
     arguments = parser.parse_args()
-    path, steps = arguments.path, options.DEFAULT_STEPS
+    path, steps = arguments.path, STEPS
     with tempfile.TemporaryDirectory() as folder:
         rounds = [
             [fit(path, steps, folder) for fit in (fit_ours, fit_stock)]

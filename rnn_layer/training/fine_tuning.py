@@ -63,7 +63,7 @@ def take_weights(model: SequenceModel, parent: SequenceModel, source: Source) ->
                 f"--model.{name} cannot change: the saved weights have {parent.hparams[name]}"
             )
     source.inherit(parent.task, parent.origin)
-    model.build(source.task)
+    model.build(source.task, source.amount())
     new = _weights(model)
     old = _in_the_form_of(new, _weights(parent))
     before, after = _outputs(parent.objective), _outputs(model.objective)

@@ -10,15 +10,15 @@ import torch.nn.functional as F
 from pytorch_lightning import Callback, LightningModule
 from torch import Tensor, nn
 
-from rnn_layer.training import checkpoint_format, networks, raw_inputs
+from rnn_layer.training import checkpoint_format, choices, networks, optimisation, raw_inputs
 from rnn_layer.training.data.source import Source
 from rnn_layer.training.divergence import Divergence
 from rnn_layer.training.limits import memory, too_large
 from rnn_layer.training.objectives import RunningText
-from rnn_layer.training.optimisation import OneCycle, TokenPool, adamw, gradients
+from rnn_layer.training.optimisation import OneCycle, TokenPool, gradients
 from rnn_layer.training.scaler import Scaler
 from rnn_layer.training.scores import Evaluation
-from rnn_layer.training.task import Batch, Origin, Task, from_plain, to_plain
+from rnn_layer.training.task import Amount, Batch, Origin, Task, from_plain, to_plain
 from rnn_layer.training.vocabulary import TextVocabulary
 
 
@@ -26,26 +26,30 @@ class SequenceModel(LightningModule):
     """A recurrent network that predicts tokens, labels or numbers, for steps or for sequences.
 
     Its sizes come from the data. It is an `ElmanNetwork`, unless layers, directions, an embedding,
-    dropout or tied weights ask for an embedding, an `RNN` and a `SoftmaxHead`.
+    pooling, dropout or tied weights ask for an embedding, an `RNN` and a `SoftmaxHead`. Options
+    marked * follow from the task and the amount of data, unless they are given.
 
     Args:
-        hidden_size: Units in each layer and direction.
+        hidden_size: * Units in each layer and direction.
         num_layers: Recurrent layers.
-        bidirectional: Read sequences from both ends. Not for next-token prediction.
-        nonlinearity: The activation.
+        bidirectional: * Read sequences from both ends. Not for next-token prediction.
+        nonlinearity: * The activation.
         leak: The share of each state that a step renews.
         learn_leak: Learn a leak for each unit, starting from `leak`.
         noise_std: Gaussian noise inside the activation, in training.
         embedding_size: The width of the embedding of ids; `hidden_size` if one is needed anyway.
-        dropout: On the embedding, between layers and before the head.
-        weight_dropout: On the recurrent weights, drawn anew for each batch.
-        tie_weights: Share the embedding with the head, in next-token prediction.
-        recurrent_init: How the recurrent weights start.
+        dropout: * On the embedding, between layers and before the head.
+        weight_dropout: * On the recurrent weights, drawn anew for each batch.
+        tie_weights: * Share the embedding with the head, in next-token prediction.
+        recurrent_init: * How the recurrent weights start.
         spectral_radius: Scale them to this spectral radius at the start.
         segment: Keep one state in this many, and compute the rest again in backward.
-        learning_rate: AdamW's highest rate.
-        weight_decay: AdamW's decay, of matrices only.
-        schedule: One cycle rises for a tenth of the run, and falls to zero along a cosine.
+        learning_rate: * AdamW's highest rate. Muon's is twice that.
+        weight_decay: * Of matrices only. A step shrinks them by this times their rate.
+        schedule: Unless it is constant, the rate rises for a tenth of the run and then falls to
+            zero: along a line, or in one cycle along a cosine.
+        optimizer: * Muon for the hidden matrices and AdamW for the rest, or AdamW for all.
+        pooling: * A target for a whole sequence reads its last state, or each unit's maximum.
     """
 
     network: networks.Body | networks.Readout
@@ -54,34 +58,43 @@ class SequenceModel(LightningModule):
 
     def __init__(
         self,
-        hidden_size: int = 256,
+        hidden_size: int | None = None,
         num_layers: int = 1,
-        bidirectional: bool = False,
-        nonlinearity: Literal["tanh", "relu", "sigmoid", "softplus", "identity"] = "tanh",
+        bidirectional: bool | None = None,
+        nonlinearity: Literal["tanh", "relu", "sigmoid", "softplus", "identity"] | None = None,
         leak: float = 1.0,
         learn_leak: bool = False,
         noise_std: float = 0.0,
         embedding_size: int | None = None,
-        dropout: float = 0.0,
-        weight_dropout: float = 0.0,
-        tie_weights: bool = False,
-        recurrent_init: Literal["uniform", "orthogonal", "identity"] = "uniform",
+        dropout: float | None = None,
+        weight_dropout: float | None = None,
+        tie_weights: bool | None = None,
+        recurrent_init: Literal["uniform", "orthogonal", "identity"] | None = None,
         spectral_radius: float | None = None,
         segment: int | None = None,
-        learning_rate: float = 5e-3,
-        weight_decay: float = 0.01,
-        schedule: Literal["one cycle", "constant"] = "one cycle",
+        learning_rate: float | None = None,
+        weight_decay: float | None = None,
+        schedule: Literal["linear", "one cycle", "constant"] = "linear",
+        optimizer: Literal["muon", "adamw"] | None = None,
+        pooling: Literal["last", "max"] | None = None,
     ) -> None:
         super().__init__()
         self.save_hyperparameters()
         for name in "dropout", "weight_dropout":
-            if not 0 <= self.hparams[name] < 1:
+            if not 0 <= (self.hparams[name] or 0) < 1:
                 raise ValueError(
                     f"{name} must be at least 0 and below 1, but got {self.hparams[name]}"
                 )
         for name in "hidden_size", "num_layers", "embedding_size", "spectral_radius":
             if self.hparams[name] is not None and not self.hparams[name] > 0:
                 raise ValueError(f"{name} must be greater than zero, but got {self.hparams[name]}")
+        for name in "learning_rate", "weight_decay":
+            if not (self.hparams[name] or 0) >= 0:
+                raise ValueError(f"{name} must not be negative, but got {self.hparams[name]}")
+        for name, known in ("optimizer", ("muon", "adamw")), ("pooling", ("last", "max")):
+            if self.hparams[name] not in (*known, None):
+                raise ValueError(f"{name} must be one of {known}, but got {self.hparams[name]!r}")
+        self.chosen: dict[str, Any] = {}  # the options that were left to us
         self.task: Task | None = None
         self.origin: Origin | None = None
         self.settings: dict[str, Any] = {}  # the command's, so that a checkpoint can repeat them
@@ -93,8 +106,13 @@ class SequenceModel(LightningModule):
         self._evaluation_state: Tensor | None = None
         self._resumed: dict[str, Any] | None = None
 
-    def build(self, task: Task) -> None:
+    def _choose(self, options: dict[str, Any]) -> None:
+        self.chosen |= options
+        self.save_hyperparameters({**self.hparams, **options})
+
+    def build(self, task: Task, amount: Amount | None = None) -> None:
         """Make the network for a task. A trainer and a checkpoint both call this."""
+        self._choose(choices.for_model(task, amount or Amount(), self.hparams))
         self.network = networks.build(task, self.hparams).train(self.training)
         self.network.to(self.device, self.dtype)  # type: ignore[arg-type]
         self.task, self.inputs, self.objective = task, task.inputs, task.objective
@@ -115,7 +133,7 @@ class SequenceModel(LightningModule):
         if self.task is None:
             if self._source is None:
                 raise ValueError("the model takes its sizes from a data source, such as Text")
-            self.build(self._source.task)
+            self.build(self._source.task, self._source.amount())
         # Lightning converts only after that, and after loading weights, which it would thus round.
         self.trainer.precision_plugin.convert_module(self)
         return [Divergence()]
@@ -196,7 +214,8 @@ class SequenceModel(LightningModule):
     # Training
 
     def configure_optimizers(self) -> Any:
-        optimizer = adamw(self, self.hparams.learning_rate, self.hparams.weight_decay)
+        options = (self.hparams[name] for name in ("optimizer", "learning_rate", "weight_decay"))
+        optimizer = optimisation.optimizer(self, *options)
         if self.hparams.schedule == "constant":
             return optimizer
         schedule = {"scheduler": OneCycle(optimizer), "interval": "step"}
@@ -207,7 +226,8 @@ class SequenceModel(LightningModule):
         self.total_steps = self.trainer.estimated_stepping_batches
         for config in self.trainer.lr_scheduler_configs:
             if isinstance(config.scheduler, OneCycle):  # and not one that a callback put there
-                config.scheduler.aim(self.hparams.learning_rate, self.total_steps, self.global_step)
+                peak, is_linear = self.hparams.learning_rate, self.hparams.schedule == "linear"
+                config.scheduler.aim(peak, self.total_steps, self.global_step, is_linear)
         self._pool, self._recent = TokenPool(), (0.0, 0.0)
         if self._resumed is not None:
             self._resume(self._resumed)
@@ -363,7 +383,12 @@ class SequenceModel(LightningModule):
             checkpoint_format.require_undamaged(trainer.ckpt_path)
         ours = checkpoint_format.upgrade(checkpoint)
         task, origin = from_plain(ours["task"]), from_plain(ours["origin"])
-        if task != self.task:
+        saved = checkpoint["hyper_parameters"]
+        # What was left to us is as the run had it, whatever we would choose today.
+        left = {name: None for name in choices.OPTIONS if self.hparams[name] is None} | self.chosen
+        others = {name: saved[name] for name, value in left.items() if saved[name] != value}
+        if others or task != self.task:
+            self._choose(others)
             self.build(task)
         if trainer is None or trainer.state.fn != "fit":
             self.origin = origin

@@ -1,5 +1,6 @@
 """Choosing, building and initialising the network for a task."""
 
+import re
 from typing import Any
 
 import torch
@@ -13,11 +14,18 @@ from rnn_layer.training.scaler import Scaler
 from rnn_layer.training.task import Task
 from rnn_layer.training.vocabulary import WordParts
 
+ID_DEVIATION = 0.5  # of the weights that an id picks, at the start
 FLAT_WINDOW = 1e-3  # the least deviation of a window, in those of the training rows
 
 
 def _output_size(objective: Objective) -> int:
     return len(objective) * max(1, objective.horizon)
+
+
+def _real(sequence: Tensor, lengths: Any) -> Tensor:
+    """True at the steps that are no padding: (T, B, 1), or without lengths (T, 1, 1)."""
+    steps = torch.arange(sequence.shape[0], device=sequence.device)[:, None, None]
+    return steps >= 0 if lengths is None else steps < torch.as_tensor(lengths).to(steps)[:, None]
 
 
 class StackedNetwork(nn.Module):
@@ -30,10 +38,11 @@ class StackedNetwork(nn.Module):
         embedding_size: int,
         dropout: float,
         tie_weights: bool,
+        pooling: str,
         **options: Any,
     ) -> None:
         super().__init__()
-        self.dropout, self.per_step = dropout, task.objective.per_step
+        self.dropout, self.pooling, self.per_step = dropout, pooling, task.objective.per_step
         has_ids = not isinstance(task.inputs, Scaler)
         self.embedding = nn.Embedding(task.input_size, embedding_size) if has_ids else None
         inputs = task.input_size if self.embedding is None else embedding_size
@@ -42,10 +51,14 @@ class StackedNetwork(nn.Module):
         )
         width = hidden_size * (1 + self.rnn.bidirectional)
         self.head = task.objective.head(width, _output_size(task.objective))
-        if self.embedding is not None:
+        if self.embedding is None:
+            return
+        if tie_weights or isinstance(task.inputs, WordParts):  # a rare word should add little noise
             nn.init.uniform_(self.embedding.weight, -0.1, 0.1)
-            if tie_weights:
-                self.head.weight = self.embedding.weight
+        else:
+            nn.init.normal_(self.embedding.weight, std=ID_DEVIATION)
+        if tie_weights:
+            self.head.weight = self.embedding.weight
 
     def _drop(self, values: Tensor) -> Tensor:
         """One mask for all of a row's steps, which disturbs its memory less."""
@@ -59,9 +72,14 @@ class StackedNetwork(nn.Module):
         if self.embedding is not None:
             x = self._drop(self.embedding(x).sum(2) if x.dim() == 3 else self.embedding(x))
         output, h_n = self.rnn(x, hx, lengths=lengths)
-        return self._drop(
-            output if per_step else torch.cat(h_n[-1 - self.rnn.bidirectional :].unbind(), 1)
-        ), h_n
+        return self._drop(output if per_step else self._pooled(output, h_n, lengths)), h_n
+
+    def _pooled(self, output: Tensor, h_n: Tensor, lengths: Tensor | None) -> Tensor:
+        if self.pooling == "last":
+            return torch.cat(h_n[-1 - self.rnn.bidirectional :].unbind(), 1)
+        if lengths is not None:  # the zeros of padding must not win
+            output = output.where(_real(output, lengths), output[:1])
+        return output.amax(0)
 
     def forward(
         self,
@@ -83,8 +101,7 @@ Body = ElmanNetwork | StackedNetwork
 
 def _moments(past: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
     """The mean and the deviation of each row's real steps."""
-    steps = torch.arange(past.shape[0], device=past.device)[:, None, None]
-    real = steps >= 0 if lengths is None else steps < lengths.to(past.device)[:, None]
+    real = _real(past, lengths)
     mean = past.where(real, 0).sum(0) / real.sum(0)
     variance = (past - mean).where(real, 0).square().sum(0) / real.sum(0)
     return mean, variance.sqrt().clamp(min=FLAT_WINDOW)
@@ -149,8 +166,9 @@ def build(task: Task, options: Any) -> Body | Readout:
         "noise_std": options.noise_std,
     }
     extras = options.bidirectional, options.embedding_size, options.dropout, options.tie_weights
+    pools = options.pooling != "last" and not objective.per_step
     network: Body
-    if options.num_layers == 1 and not any(extras) and not isinstance(task.inputs, WordParts):
+    if options.num_layers == 1 and not any((*extras, pools, isinstance(task.inputs, WordParts))):
         network = ElmanNetwork(
             task.input_size,
             hidden_size,
@@ -161,7 +179,7 @@ def build(task: Task, options: Any) -> Body | Readout:
         )
     elif options.segment is not None:
         raise ValueError(
-            "segment needs a plain ElmanNetwork: one layer, with no embedding or dropout"
+            "segment needs a plain ElmanNetwork: one layer, with no embedding, pooling or dropout"
         )
     else:
         network = StackedNetwork(
@@ -170,13 +188,31 @@ def build(task: Task, options: Any) -> Body | Readout:
             embedding_size,
             options.dropout,
             options.tie_weights,
+            options.pooling,
             num_layers=options.num_layers,
             bidirectional=options.bidirectional,
             **dynamics,
         )
+    for weight in _input_weights(network):  # so that the input counts from the first step
+        nn.init.normal_(weight, std=task.input_size**-0.5 if has_features else ID_DEVIATION)
     for weight in recurrent_weights(network).values():
         initialise(weight, options.recurrent_init, options.spectral_radius)
     return network if objective.head_has_loss else Readout(network, objective)
+
+
+def _input_weights(network: nn.Module) -> list[Tensor]:
+    """Those of the recurrent layer that read features or ids, and not an embedding."""
+    if any(isinstance(module, nn.Embedding) for module in network.modules()):
+        return []
+    named = network.named_parameters()
+    return [weight for name, weight in named if re.search("weight_ih($|_l0)", name)]
+
+
+def hidden_matrices(network: nn.Module) -> list[Tensor]:
+    """Those that map one learned representation to another."""
+    outer = {id(weight) for weight in _input_weights(network)}
+    named = network.named_parameters()
+    return [w for name, w in named if re.search("weight_[ih]h", name) and id(w) not in outer]
 
 
 def recurrent_weights(network: nn.Module) -> dict[str, Tensor]:

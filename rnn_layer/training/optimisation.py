@@ -6,6 +6,10 @@ from typing import Any
 import torch
 from pytorch_lightning import LightningModule, Trainer
 from torch import Tensor
+from torch.optim import Optimizer
+
+from rnn_layer.training.muon import Muon
+from rnn_layer.training.networks import hidden_matrices
 
 POOLED_TOKENS = 1024  # stands in for the count of tokens until all ranks and batches are in
 
@@ -18,18 +22,23 @@ def gradients(model: LightningModule) -> list[Tensor]:
     return [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
 
 
-def adamw(model: LightningModule, rate: float, weight_decay: float) -> torch.optim.Optimizer:
+def optimizer(model: LightningModule, kind: str, rate: float, weight_decay: float) -> Optimizer:
+    hidden = {id(weight) for weight in hidden_matrices(model)} if kind == "muon" else set()
+    others = [weight for weight in model.parameters() if id(weight) not in hidden]
     groups: list[dict[str, Any]] = [
-        {"params": [p for p in model.parameters() if p.dim() > 1]},
-        {"params": [p for p in model.parameters() if p.dim() <= 1], "weight_decay": 0.0},
+        {"params": [weight for weight in others if weight.dim() > 1]},
+        {"params": [weight for weight in others if weight.dim() <= 1], "weight_decay": 0.0},
     ]
     # With a loss scale, the fused step would hide the true gradients from clipping.
     fused = model.device.type in ("cpu", "cuda") and not scales_loss(model.trainer)
-    return torch.optim.AdamW(groups, rate, weight_decay=weight_decay, fused=fused)
+    if kind == "adamw":
+        return torch.optim.AdamW(groups, rate, weight_decay=weight_decay, fused=fused)
+    groups.append({"params": hidden_matrices(model), "orthogonal": True})
+    return Muon(groups, rate, weight_decay, fused)
 
 
 class OneCycle(torch.optim.lr_scheduler.LRScheduler):
-    """Rises for a tenth of the run, and falls to zero along a cosine.
+    """Rises for a tenth of the run, and falls to zero along a line or a cosine.
 
     It is aimed each time training starts, since a rate finder may have changed the peak, and
     resuming the length. Until then it leaves the rate alone.
@@ -37,13 +46,13 @@ class OneCycle(torch.optim.lr_scheduler.LRScheduler):
 
     total_steps: float | None = None
 
-    def aim(self, peak: float, total_steps: float, step: int) -> None:
+    def aim(self, peak: float, total_steps: float, step: int, is_linear: bool) -> None:
         if not 0 < total_steps < math.inf:
             raise ValueError(
-                "one cycle needs max_steps or max_epochs; or choose the constant schedule"
+                "a falling rate needs max_steps or max_epochs; or choose the constant schedule"
             )
         self.base_lrs = [peak] * len(self.optimizer.param_groups)
-        self.total_steps, self.last_epoch = total_steps, step
+        self.total_steps, self.last_epoch, self.is_linear = total_steps, step, is_linear
         for group, rate in zip(self.optimizer.param_groups, self.get_lr(), strict=True):
             group["lr"] = rate
 
@@ -51,7 +60,9 @@ class OneCycle(torch.optim.lr_scheduler.LRScheduler):
         if self.total_steps is None:
             return self.base_lrs
         done = min(1, (self.last_epoch + 0.5) / self.total_steps)
-        shape = done / 0.1 if done < 0.1 else (1 + math.cos(math.pi * (done - 0.1) / 0.9)) / 2
+        late = (done - 0.1) / 0.9
+        fall = 1 - late if self.is_linear else (1 + math.cos(math.pi * late)) / 2
+        shape = done / 0.1 if done < 0.1 else fall
         return [peak * shape for peak in self.base_lrs]
 
 

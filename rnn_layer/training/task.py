@@ -1,6 +1,7 @@
 """What passes between a data source and the model."""
 
 import dataclasses
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +26,13 @@ class Batch(NamedTuple):
     targets: Tensor
     lengths: Tensor | None = None
     continues: bool = False  # each row goes on from the same row of the batch before
+
+
+class Amount(NamedTuple):
+    """Of the training data, roughly. Generated data has no end."""
+
+    targets: float = math.inf
+    batches: float = math.inf  # in an epoch
 
 
 @dataclasses.dataclass(frozen=True)

@@ -19,7 +19,7 @@ from tests.training.runs import (
     TAGGED,
     checkpoint,
     events,
-    save_table,
+    printed_figures,
     scalars,
     trainer,
     weights,
@@ -46,15 +46,15 @@ def onnx_session(command):
 @pytest.mark.parametrize("options", ["", DEEP, "--model.leak 0.7 --model.learn_leak true"])
 def test_text_from_fit_to_export(command, options):
     command("fit", SMALL_TEXT, options, "--trainer.max_steps 500 --model.learning_rate 0.02")
-    (loss,), (perplexity,), (accuracy,) = (
-        scalars(f"val/{name}") for name in ("loss", "perplexity", "accuracy")
+    loss, perplexity, accuracy = (
+        scalars(f"val/{name}")[-1] for name in ("loss", "perplexity", "accuracy")
     )
     assert loss < 0.3 < scalars("train/loss")[0]
     assert perplexity == pytest.approx(np.exp(loss))
     assert accuracy > 0.9
     assert "sample/text_summary" in events().Tags()["tensors"]
     assert_close(weights(name="best"), weights())
-    assert f"{loss:.4f}"[:-1] in command(f"validate --ckpt_path {checkpoint()}")
+    assert printed_figures(command(f"validate --ckpt_path {checkpoint()}"))["val/loss"] == loss
     assert "test/loss" in command(f"test --ckpt_path {checkpoint()} --data.test_path text.txt")
 
     Path("text.txt").unlink()
@@ -135,11 +135,7 @@ def test_config_trains(command, config):
     Path("a.conllu").write_text(TAGGED, "utf-8")
     np.savez("a.npz", x=np.ones((20, 3, 2)), y=np.arange(20) % 2)
     Path("words.txt").write_text(Path("text.txt").read_text("utf-8") * 3, "utf-8")
-    labels = dict.fromkeys(["language", "season"], np.arange(200) // 100)
-    values = dict.fromkeys(["surname", "demand", "Date", "Temp", "Month", "Passengers"], range(200))
-    save_table("a.csv", day=np.arange(200) // 4, **labels, **values)
     path = {
-        **dict.fromkeys(["airline", "italy_power_demand", "surnames", "temperatures"], "a.csv"),
         "ewt": "a.conllu",
         "japanese_vowels": "a.npz",
         "ptb": "words.txt",

@@ -92,6 +92,7 @@ def test_a_forecast_of_several_numbers(command, on_two_processes):
 
 def test_each_rank_carries_and_resumes_its_own_streams(command, on_two_processes):
     run = f"fit {SMALL_TEXT} --data.window 50 --model.schedule constant {SHARED}"
+    run += " --model.weight_dropout 0"
     command(run, "--trainer.max_steps 9")
     on_two_processes(f"{run} --data.batch_size 2 --trainer.max_steps 9")
     assert_same_gradients_and_validation()

@@ -79,8 +79,8 @@ def test_a_new_run_has_its_own_schedule_and_best(command):
     assert f"Best checkpoint: {checkpoint(1, 'best')}" in printed
     assert scalars("val/loss", 1)[0] > scalars("val/loss", 0)[0]
     assert torch.load(checkpoint(1))["global_step"] == 3
-    assert_close(weights(1)["network.weight_hh"], weights()["network.weight_hh"])
-    assert_close(weights(1)["network.weight_out"][:2], weights()["network.weight_out"])
+    assert_close(weights(1)["network.rnn.weight_hh_l0"], weights()["network.rnn.weight_hh_l0"])
+    assert_close(weights(1)["network.head.weight"][:2], weights()["network.head.weight"])
     np.savez("wide.npz", x=np.ones((20, 4, 3)), y=np.arange(20) % 2)
     for arguments, message in [
         ("--model.hidden_size 5", "hidden_size cannot change"),

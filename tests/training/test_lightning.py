@@ -6,6 +6,7 @@ from pathlib import Path
 
 import fsspec
 import lightning_fabric
+import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
@@ -41,6 +42,10 @@ def one_cycle(peak, steps):
     ]
 
 
+def linear(peak, steps):
+    return list(np.interp(np.arange(steps) + 0.5, [0, steps / 10, steps], [0, peak, 0]))
+
+
 def callback(name, **options):
     given = [f"--trainer.callbacks.{option} {value}" for option, value in options.items()]
     return " ".join([f"--trainer.callbacks {name}", *given])
@@ -65,7 +70,7 @@ def test_the_rate_finder_tries_its_rates_and_training_uses_its_answer(rates, sch
     assert rates == found.results["lr"]
     assert rates[0] == 1e-4
     assert len(rates) < 60  # it stopped by itself, at a rate that diverges
-    assert model.hparams.learning_rate == found.suggestion() != 5e-3
+    assert model.hparams.learning_rate == found.suggestion() != 0.015
     rates.clear()
     tuned.fit(model, text())
     peak = found.suggestion()
@@ -75,7 +80,7 @@ def test_the_rate_finder_tries_its_rates_and_training_uses_its_answer(rates, sch
 def test_the_rate_finder_as_a_callback(rates):
     finder = LearningRateFinder(1e-4, 1, num_training_steps=30, early_stop_threshold=None)
     trainer(max_steps=20, callbacks=[finder]).fit(SequenceModel(16), text())
-    assert rates[30:] == pytest.approx(one_cycle(finder.optimal_lr.suggestion(), 20))
+    assert rates[30:] == pytest.approx(linear(finder.optimal_lr.suggestion(), 20))
 
 
 def test_training_follows_the_batch_size_finder(command):
@@ -102,14 +107,14 @@ def test_the_rate_monitor_sees_the_curve(command):
         callback("LearningRateMonitor"),
         "--trainer.max_steps 30 --trainer.log_every_n_steps 1",
     )
-    assert scalars("lr-AdamW/pg1") == pytest.approx(one_cycle(5e-3, 30))
-    assert scalars("train/learning_rate") == pytest.approx(one_cycle(5e-3, 30))
+    assert scalars("lr-Muon/pg1") == pytest.approx(linear(0.015, 30))
+    assert scalars("train/learning_rate") == pytest.approx(linear(0.015, 30))
 
 
 def test_a_longer_run_stretches_the_curve_from_where_it_resumes(command, rates):
     command(QUICK, "--trainer.max_steps 10")
     command(f"fit --ckpt_path {checkpoint()} --trainer.max_steps 30")
-    assert rates == pytest.approx(one_cycle(5e-3, 10) + one_cycle(5e-3, 30)[10:])
+    assert rates == pytest.approx(linear(0.015, 10) + linear(0.015, 30)[10:])
 
 
 @pytest.mark.parametrize(

@@ -103,8 +103,8 @@ def test_a_forecast_from_fit_to_export(command):
     forecasts = np.array(model.predict([rows[:stop] for stop in range(8, 201)]))
     errors = np.r_[forecasts[-21:-1, 0] - y[180:], forecasts[-21:-2, 1] - y[181:]]
     naive = np.r_[y[180:] - y[179:-1], y[181:] - y[179:-2]]
-    assert scalars("val/mae") == pytest.approx([abs(errors).mean()], 1e-3)
-    assert scalars("val/rmse") == pytest.approx([np.sqrt((errors**2).mean())], 1e-3)
+    assert scalars("val/mae")[-1:] == pytest.approx([abs(errors).mean()], 1e-3)
+    assert scalars("val/rmse")[-1:] == pytest.approx([np.sqrt((errors**2).mean())], 1e-3)
     assert abs(errors).mean() < 0.3 * abs(naive).mean()  # though the series has left its range
     baseline = next(line for line in printed.splitlines() if "baseline: the last value" in line)
     assert float(baseline.split()[-2]) == pytest.approx(abs(naive).mean(), abs=1e-4)

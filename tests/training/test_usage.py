@@ -127,9 +127,9 @@ def test_fit_says_what_it_read_and_how_a_baseline_does(command):
         "Validation: 6 sequences of 3 steps, from the held-out part of a.npz",
         "Inputs:     50 features at each step",
         "Targets:    one of 2 labels for each sequence: 'ant', 'bee'",
-        f"Model:      {4 * (50 + 4 + 1) + 2 * (4 + 1)} weights, on cpu",
+        f"Model:      {2 * 4 * (50 + 4 + 2) + 2 * (8 + 1)} weights, on cpu",
     ]
-    for line, step, loss in zip(lines[6:8], (2, 4), scalars("val/loss"), strict=True):
+    for line, step, loss in zip(lines[-8:-6], (2, 4), scalars("val/loss"), strict=True):
         assert re.fullmatch(f"Step {step} of 4: .*val/loss {loss:.4f}, .*", line)
     assert lines[-5].split()[:4] == ["at", "step", "4", f"{loss:.4f}"]
     loss = -(4 * math.log(37 / 56) + 2 * math.log(19 / 56)) / 6

@@ -1,6 +1,7 @@
 """What a command tells its user: what it read, how it goes, and how good the result is."""
 
 import math
+import textwrap
 from collections.abc import Iterator
 from typing import Any
 
@@ -69,8 +70,8 @@ def _next_command(module: Any, source: Any, path: str) -> str:
 
 
 class Narrator(Callback):
-    def __init__(self, saver: Checkpoints | None) -> None:
-        self.saver = saver
+    def __init__(self, saver: Checkpoints | None, chosen: dict[str, Any]) -> None:
+        self.saver, self.chosen = saver, chosen
         self._first_step: int | None = None
         self._latest: Figures = {}  # the step and the figures of a validation, as `saver.best` is
 
@@ -83,6 +84,8 @@ class Narrator(Callback):
         weights = sum(parameter.numel() for parameter in module.parameters())
         lines |= {"Inputs": _inputs(task), "Targets": task.objective}
         lines["Model"] = f"{weights:,} weights, on {trainer.strategy.root_device}"
+        if chosen := [f"{name}={str(v).lower()}" for name, v in self.chosen.items() if v]:
+            lines["Chosen"] = f"\n{'':12}".join(textwrap.wrap(" ".join(chosen), 80))
         trainer.print("\n".join(f"{title + ':':<12}{text}" for title, text in lines.items()))
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
@@ -134,6 +137,10 @@ class Narrator(Callback):
                 rows = {f"best, at step {step:,}" if step else "best": saver.best} | rows
             name, baseline = _baseline(trainer)
             lines += _table(rows | {f"baseline: {name}": baseline}, list(baseline))
+            if saver is not None and self._latest["loss"] > 1.1 * saver.best["loss"] + 0.01:
+                lines.append(
+                    "The validation loss rose, as in overfitting: use the best checkpoint."
+                )
         paths = {"Best": saver.best_model_path, "Last": saver.last_model_path} if saver else {}
         lines += [f"{title} checkpoint: {path}" for title, path in paths.items() if path]
         if path := paths.get("Best") or paths.get("Last"):

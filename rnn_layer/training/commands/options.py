@@ -5,17 +5,17 @@ from typing import Any
 
 from jsonargparse import Namespace
 
+from rnn_layer.training import choices
 from rnn_layer.training.commands import settings
 from rnn_layer.training.commands.parsing import SOURCES
 from rnn_layer.training.commands.usage import command_line
 from rnn_layer.training.data.decoding import is_utf8
 from rnn_layer.training.data.file_source import existing
 from rnn_layer.training.model import SequenceModel
-from rnn_layer.training.task import from_plain
+from rnn_layer.training.task import Amount, Task, from_plain
 
 _log = logging.getLogger(__name__)
 
-DEFAULT_STEPS, VALIDATION_STEPS = 2000, 500
 _OWN_FILE = {"validate": "val_path", "test": "test_path", "predict": "path"}
 _OF_THE_FILES = *settings.FILES, "encoding", "decimal", "time_format"
 # To give one option of such a group is to replace all that was saved of it.
@@ -93,14 +93,20 @@ class Saved:
             data.encoding = "utf-8" if is_utf8(content) else data.encoding
 
 
-def set_length(trainer: Namespace) -> None:
-    """Unless the run is counted in epochs, count it, and its validations, in steps."""
-    if trainer.max_epochs is None:
-        trainer.max_steps = DEFAULT_STEPS if trainer.max_steps == -1 else trainer.max_steps
-        if trainer.val_check_interval is None:
-            trainer.val_check_interval = VALIDATION_STEPS * trainer.accumulate_grad_batches
-        if isinstance(trainer.val_check_interval, int) and trainer.check_val_every_n_epoch == 1:
-            trainer.check_val_every_n_epoch = None  # count batches across epochs
+def length(trainer: Namespace, task: Task, amount: Amount) -> dict[str, Any]:
+    """The trainer's options that were left to us. Without max_epochs, they count steps."""
+    chosen: dict[str, Any] = {}
+    if trainer.max_epochs is not None:
+        return chosen
+    steps, interval = trainer.max_steps, trainer.val_check_interval
+    if steps == -1:
+        steps = chosen["max_steps"] = choices.steps(task, amount)
+    if interval is None:
+        interval = choices.steps_between_validations(steps) * trainer.accumulate_grad_batches
+        chosen["val_check_interval"] = interval
+    if isinstance(interval, int) and trainer.check_val_every_n_epoch == 1:
+        chosen["check_val_every_n_epoch"] = None  # count batches across epochs
+    return chosen
 
 
 def require_work(checkpoint: dict[str, Any], config: Namespace) -> None:

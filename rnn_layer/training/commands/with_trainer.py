@@ -28,6 +28,7 @@ from rnn_layer.training.fine_tuning import take_weights
 from rnn_layer.training.model import SequenceModel
 from rnn_layer.training.monitor import BPTTMonitor
 from rnn_layer.training.reports import Reports
+from rnn_layer.training.task import Amount
 
 _OWNERS = {"output": "predict", "probabilities": "predict", "init_from": "fit"}
 TRAINER_DEFAULTS = {
@@ -104,7 +105,6 @@ class Command(LightningCLI):
             first = ["--config", json.dumps(defaults)]
             self.config = parser.parse_args([self.command, *first, *self.arguments])
         config = self.options = self.config[self.command]
-        options.set_length(config.trainer)
         for name, owner in _OWNERS.items():
             # A run's config.yaml can have that output, which was the default.
             if config[name] and config[name] != "predictions.tsv" and self.command != owner:
@@ -116,6 +116,7 @@ class Command(LightningCLI):
             return
         self.trained = restored(checkpoint, config.ckpt_path, segment=config.model.segment)
         saved.require_same_model(config)
+        config.trainer.update(Namespace(**options.length(config.trainer, saved.task, Amount())))
         data = config.data.get("init_args", Namespace())
         if self.command == "fit":
             options.require_work(checkpoint, config)
@@ -130,13 +131,32 @@ class Command(LightningCLI):
         if self.command == "predict":
             self.options.trainer.update(Namespace(devices=1, num_nodes=1, logger=False))
             self.save_config_callback = None
-        self.settings = settings.of_run(self.options)
 
     # Making the trainer and the model
+
+    def _prepare_model(self, asked: Namespace) -> dict[str, Any]:
+        """Return the options that were left to us, which also go into the saved config."""
+        chosen, source = {}, self.datamodule
+        if self.trained is not None:
+            self.model = self.trained
+        else:
+            if self.parent is not None:
+                take_weights(self.model, self.parent, source)
+            task, amount = source.task, source.amount()
+            if self.parent is None:  # already, so that bad data leaves no folder of logs
+                self.model.build(task, amount)
+            length = options.length(asked, task, amount)
+            for trainer in asked, self.options.trainer:
+                trainer.update(Namespace(**length))
+            self.options.model.update(Namespace(**self.model.chosen))
+            chosen = self.model.chosen | length
+        self.model.settings = settings.of_run(self.options)
+        return chosen
 
     def instantiate_trainer(self, **keywords: Any) -> Trainer:
         made = self.config_init[self.command]
         asked = made.trainer
+        chosen = self._prepare_model(asked)
         callbacks = asked.callbacks or []
         callbacks = list(callbacks) if isinstance(callbacks, list) else [callbacks]
         has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
@@ -148,26 +168,17 @@ class Command(LightningCLI):
         self.saver: Checkpoints | None = None
         self.interruptions: Interruptions | None = None
         if asked.enable_checkpointing is not False and not asked.fast_dev_run:
-            again = settings.to_give_again(self.settings["trainer"])
+            again = settings.to_give_again(self.model.settings["trainer"])
             self.saver = made.checkpoints
             self.interruptions = Interruptions(made.checkpoints, list(again.values()))
             callbacks += [self.saver, self.interruptions]
-        callbacks.append(Narrator(self.saver))
+        callbacks.append(Narrator(self.saver, chosen))
         if asked.logger in (None, True):
             # Its default also logs a made-up metric, which would be the first chart.
             keywords["logger"] = TensorBoardLogger(asked.default_root_dir, default_hp_metric=False)
         return super().instantiate_trainer(
             callbacks=callbacks, enable_progress_bar=shows_bar, **keywords
         )
-
-    def after_instantiate_classes(self) -> None:
-        if self.parent is not None:
-            take_weights(self.model, self.parent, self.datamodule)
-        elif self.trained is None:
-            self.model.build(self.datamodule.task)  # so that bad data leaves no folder of logs
-        else:
-            self.model = self.trained
-        self.model.settings = self.settings
 
     # The commands
 

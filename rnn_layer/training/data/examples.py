@@ -23,7 +23,7 @@ from rnn_layer.training.objectives import (
     distinct,
 )
 from rnn_layer.training.scores import IGNORED
-from rnn_layer.training.task import Batch, Encoder, Origin, Task
+from rnn_layer.training.task import Amount, Batch, Encoder, Origin, Task
 from rnn_layer.training.vocabulary import Vocabulary
 
 SORTED_BATCHES = 16  # batches whose sequences are sorted by length together, to save padding
@@ -239,6 +239,11 @@ class ExampleSource(FileSource[Examples]):
             content, [f"y{i}" for i in range(count)] if count > 1 else ["y"]
         )
         return Task(type(self).__name__, self.learn_inputs(content.steps), objective)
+
+    def amount(self) -> Amount:
+        examples = self.part("train")
+        targets = targets_of(examples, self.file_name("train"))
+        return Amount(len(targets), len(examples.lengths) / self.batch_size)
 
     def encoded(self, examples: Examples, split: Split, task: Task) -> Examples:
         return examples._replace(steps=task.inputs.encode(examples.steps))

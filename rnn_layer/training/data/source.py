@@ -8,7 +8,7 @@ from pytorch_lightning import LightningDataModule
 
 from rnn_layer import checks
 from rnn_layer.training.data.loader import Batches, Loader
-from rnn_layer.training.task import Origin, Task
+from rnn_layer.training.task import Amount, Origin, Task
 
 Split = Literal["train", "val", "test", "predict"]
 
@@ -50,6 +50,9 @@ class Source(LightningDataModule):
     def fingerprint(self, split: Split) -> str:
         """The same for the same content, wherever and however it was saved."""
         raise NotImplementedError
+
+    def amount(self) -> Amount:
+        return Amount()
 
     def keys(self) -> Keys | None:
         """Of the data to predict for. Without any, its sequences and steps are numbered."""

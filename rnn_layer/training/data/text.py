@@ -13,7 +13,7 @@ from rnn_layer.training.data.loader import Batches
 from rnn_layer.training.data.source import Keys, Split
 from rnn_layer.training.data.streams import streams
 from rnn_layer.training.objectives import RunningText
-from rnn_layer.training.task import Task
+from rnn_layer.training.task import Amount, Task
 from rnn_layer.training.vocabulary import PIECE, TextVocabulary, Unit, boundary, tokens_of
 
 
@@ -80,6 +80,11 @@ class Text(FileSource[str]):
     def learn_from(self, content: str) -> Task:
         vocabulary = TextVocabulary.learn(content, self._unit, self.vocabulary_size)
         return Task(type(self).__name__, vocabulary, RunningText(vocabulary, "next token"))
+
+    def amount(self) -> Amount:
+        each = tokens_of(self.part("train"), self._unit)
+        tokens = len(each) if isinstance(each, str) else sum(1 for _ in each)
+        return Amount(tokens, tokens / (self.batch_size * self.window))
 
     def batches(self, split: Split, task: Task, rows: int) -> Batches:
         vocabulary, unit = task.inputs, self._unit

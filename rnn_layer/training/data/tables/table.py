@@ -21,7 +21,7 @@ from rnn_layer.training.data.tables.times import following
 from rnn_layer.training.limits import require_memory
 from rnn_layer.training.objectives import Numbers, TargetType, blanked
 from rnn_layer.training.scaler import Scaler
-from rnn_layer.training.task import Columns, Origin, Task
+from rnn_layer.training.task import Amount, Columns, Origin, Task
 from rnn_layer.training.vocabulary import RowVocabulary, Unit
 
 WINDOW = 64  # rows, but no more than a quarter of a short series
@@ -54,7 +54,7 @@ class Table(ExampleSource):
             Without one, 64, or a quarter of the training rows if that is less.
         scaling: Scale a forecast's target by each window's own mean and deviation, or by those
             of the training rows.
-        batch_size: Texts, sequences or windows for each process.
+        batch_size: Texts, sequences or windows for each process. Without one, 128 texts, or 32.
         seed: For the order of the training examples.
         encoding: The encoding of files that are not UTF-8. Without one, it is detected.
         decimal: The decimal mark, where a file leaves it open.
@@ -85,12 +85,13 @@ class Table(ExampleSource):
         vocabulary_size: int = 10_000,
         window: int | None = None,
         scaling: Literal["window", "training"] = "window",
-        batch_size: int = 32,
+        batch_size: int | None = None,
         seed: int = 0,
         encoding: str | None = None,
         decimal: Mark | None = None,
         time_format: str | None = None,
     ) -> None:
+        batch_size = (128 if text else 32) if batch_size is None else batch_size
         super().__init__(path, val_path, test_path, batch_size)
         sizes = {"horizon": horizon, "window": window, "vocabulary_size": vocabulary_size}
         for name, size in sizes.items():
@@ -184,6 +185,13 @@ class Table(ExampleSource):
                 objective = replace(objective, relative=self.scaling == "window")
             inputs = inputs.joined(objective.scaler)
         return Task(type(self).__name__, inputs, objective, columns)
+
+    def amount(self) -> Amount:
+        amount, columns = super().amount(), self.task.columns
+        if not (columns and columns.is_series):
+            return amount
+        in_a_row = 1 if self.horizon else columns.window or WINDOW
+        return amount._replace(batches=amount.targets / (self.batch_size * in_a_row))
 
     # Batches
 
