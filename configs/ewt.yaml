@@ -1,13 +1,15 @@
 # UD English EWT, UPOS. Give --data.path, --data.val_path and --data.test_path.
-data: Conllu
+data:
+  class_path: Conllu
+  init_args:
+    spelling: true
+    word_dropout: 8 # so that it learns to tag unknown words from their context
 model:
   hidden_size: 192
   embedding_size: 128
   num_layers: 2
-  bidirectional: true
-  nonlinearity: relu # ahead of tanh on the development set
-  dropout: 0.4 # with less of this and of decay, the validation loss rises from the seventh epoch
-  weight_decay: 0.3
-  learning_rate: 3e-3
+  learning_rate: 4e-3
+  weight_decay: 0.04
 trainer:
-  max_epochs: 14
+  max_steps: 8000
+  val_check_interval: 1000

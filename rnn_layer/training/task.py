@@ -9,7 +9,13 @@ from torch import Tensor
 
 from rnn_layer.training.objectives import Labels, Numbers, Objective, RunningText
 from rnn_layer.training.scaler import Scaler
-from rnn_layer.training.vocabulary import RowVocabulary, TextVocabulary, Vocabulary, WordParts
+from rnn_layer.training.vocabulary import (
+    RowVocabulary,
+    SpelledWordParts,
+    TextVocabulary,
+    Vocabulary,
+    WordParts,
+)
 
 Encoder = Vocabulary | Scaler
 
@@ -110,7 +116,7 @@ class Origin:
     inherited: bytes | None = None  # in the runs that it started from
 
 
-_VOCABULARIES = Vocabulary, TextVocabulary, RowVocabulary, WordParts
+_VOCABULARIES = Vocabulary, TextVocabulary, RowVocabulary, WordParts, SpelledWordParts
 _KINDS = {
     kind.__name__: kind
     for kind in (Task, Origin, Columns, Scaler, *_VOCABULARIES, Labels, RunningText, Numbers)

@@ -172,7 +172,7 @@ class WordParts(Vocabulary):
         return cls([*cls.UNKNOWN, *sorted(kept)])
 
     def encode(self, values: Any) -> np.ndarray:
-        """The ids (N, 6) of N words."""
+        """The ids (N, parts) of N words."""
         known = {
             word: [self.ids.get(part, unknown) for unknown, part in enumerate(self.parts(word))]
             for word in set(values)
@@ -204,6 +204,22 @@ class WordParts(Vocabulary):
 
     def __str__(self) -> str:
         return f"words, from a vocabulary of {len(self):,} words and parts of words"
+
+
+@dataclass(frozen=True)
+class SpelledWordParts(WordParts):
+    """Two more: a word's first three letters, and its shape, such as Xxx-99 for "Covid-19"."""
+
+    UNKNOWN: ClassVar = [*WordParts.UNKNOWN, "first3=", "shape="]
+    step_shape = (len(UNKNOWN),)
+
+    @staticmethod
+    def parts(word: str) -> list[str]:
+        kinds = (
+            "X" if c.isupper() else "x" if c.isalpha() else "9" if c.isdigit() else c for c in word
+        )
+        shape = re.sub(r"(.)\1+", r"\1\1", "".join(kinds))[:8]
+        return [*WordParts.parts(word), f"first3={word.lower()[:3]}", f"shape={shape}"]
 
 
 def _joined(texts: Iterable[str]) -> str:

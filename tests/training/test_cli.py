@@ -103,18 +103,20 @@ def test_arrays_from_fit_to_export(command, options):
     assert [metadata["labels"][i] for i in logits.argmax(1)] == labels[60:].tolist()
 
 
-def test_tagging_from_fit_to_export(command):
+@pytest.mark.parametrize("spelling", [False, True])
+def test_tagging_from_fit_to_export(command, spelling):
     Path("a.conllu").write_text(TAGGED, "utf-8")
     command(
         "fit --data Conllu --data.path a.conllu --model.hidden_size 16 --model.bidirectional "
-        "true --trainer.max_steps 80"
+        f"true --trainer.max_steps 80 --data.spelling {spelling}"
     )
     command(f"predict --ckpt_path {checkpoint()} --data.path a.conllu --data.batch_size 4")
     assert (
         Path("predictions.tsv").read_text()
         == "DET\tNOUN\tVERB\nDET\tADJ\tNOUN\tVERB\tPUNCT\nVERB\n" * 10
     )
-    batch, (session, _) = next(iter(Conllu("a.conllu").predict_dataloader())), onnx_session(command)
+    source = Conllu("a.conllu", spelling=spelling)
+    batch, (session, _) = next(iter(source.predict_dataloader())), onnx_session(command)
     (logits,) = session.run(None, {"x": batch.x.numpy(), "lengths": batch.lengths.numpy()})
     assert_close(
         torch.from_numpy(logits),

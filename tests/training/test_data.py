@@ -111,6 +111,22 @@ def test_words_with_a_capped_vocabulary(monkeypatch):
     assert source.task.inputs.continuation("so", [1, 3, 2, 1]) == "so common\nwords common"
 
 
+@pytest.mark.parametrize("spelling", [False, True])
+def test_word_dropout_takes_the_rarest_parts_first(spelling):
+    Path("a.conllu").write_text(sentence(("Covid-19", "X"), ("Covid-1919", "X")) * 2)
+    source = Conllu("a.conllu", "a.conllu", word_dropout=4, spelling=spelling)
+    vocabulary, loader = source.task.inputs, source.train_dataloader()
+    clean = torch.from_numpy(vocabulary.encode(["Covid-19"]))[0]
+    assert vocabulary.decode(clean[6:].tolist()) == ["first3=cov", "shape=Xxx-99"] * spelling
+    seen = torch.cat([loader.batches.at(position).x[0] for position in range(500)])
+    is_dropped = seen != clean
+    assert (seen == torch.arange(len(clean)))[is_dropped].all()
+    twice, four_times = 4 / 6, 4 / 8 * spelling
+    expected = [twice, four_times, four_times, twice * spelling, twice * spelling]
+    assert is_dropped.float().mean(0)[:5].tolist() == pytest.approx(expected, abs=0.05)
+    assert is_dropped[is_dropped[:, 1], 0].all()
+
+
 def test_conllu_skips_ranges_and_empty_nodes_and_tolerates_loose_blank_lines():
     extra = "1-2\tx" + "\t_" * 8 + "\n", "1.1\tx" + "\t_" * 8 + "\n"
     loose = "\n" + TAGGED.replace("1\tThe", extra[0] + "1\tThe").replace(

@@ -15,7 +15,7 @@ from rnn_layer.training.data.examples import Examples, ExampleSource
 from rnn_layer.training.data.loader import Batches
 from rnn_layer.training.data.source import Keys, Split
 from rnn_layer.training.task import Batch, Task
-from rnn_layer.training.vocabulary import WordParts
+from rnn_layer.training.vocabulary import SpelledWordParts, WordParts
 
 _WORD_LINE = re.compile(r"^ *\d+\t", re.MULTILINE)
 
@@ -41,10 +41,12 @@ class Conllu(ExampleSource):
         batch_size: Sentences for each process.
         seed: For the order of the training sentences, and for word dropout.
         encoding: The encoding of files that are not UTF-8. Without one, it is detected.
+        spelling: Also read a word's shape and first three letters, and let word dropout take each
+            rare part of a word. This helps with unknown words, in a long run.
     """
 
     suffixes = ".conllu", ".conll"
-    fixed_options = ("column",)
+    fixed_options = "column", "spelling"
 
     def __init__(
         self,
@@ -56,11 +58,12 @@ class Conllu(ExampleSource):
         batch_size: int = 32,
         seed: int = 0,
         encoding: str | None = None,
+        spelling: bool = False,
     ) -> None:
         super().__init__(path, val_path, test_path, batch_size)
         if not word_dropout >= 0:
             raise ValueError(f"word_dropout must not be negative, but got {word_dropout}")
-        self.column, self.word_dropout = column, word_dropout
+        self.column, self.word_dropout, self.spelling = column, word_dropout, spelling
         self.seed, self.encoding = seed, encoding
 
     def _word(self, line: str, expected: int) -> tuple[str, str | None] | None:
@@ -125,19 +128,21 @@ class Conllu(ExampleSource):
             yield "\t".join(fields) + "\n"
 
     def learn_inputs(self, steps: np.ndarray) -> WordParts:
-        return WordParts.learn(steps)
+        return (SpelledWordParts if self.spelling else WordParts).learn(steps)
 
     def augmented(self, clean: Batches, x: np.ndarray, task: Task) -> Batches:
         if not self.word_dropout:
             return clean
-        counts = np.bincount(x[:, 0], minlength=task.input_size)
+        parts = x.shape[1] if self.spelling else 1
+        counts = np.bincount(x[:, :parts].ravel(), minlength=task.input_size)
         chances = self.word_dropout / (self.word_dropout + counts)
 
         def dropped(position: int) -> Batch:
             batch = clean.at(position)
-            ids = np.asarray(batch.x[..., 0])  # a view
-            draws = np.random.default_rng([self.seed, position, 1]).random(ids.shape)
-            ids[draws < chances[ids]] = 0
+            ids = np.asarray(batch.x[..., :parts])  # a view
+            # One draw for a word, which so loses its rarest parts first, as an unknown word does.
+            draws = np.random.default_rng([self.seed, position, 1]).random((*ids.shape[:2], 1))
+            np.copyto(ids, np.arange(parts), where=draws < chances[ids])
             return batch
 
         return clean._replace(at=dropped)
