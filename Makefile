@@ -6,7 +6,7 @@ DEMO := runs/demo
 .PHONY: demo test
 
 demo: .venv/installed
-	$(BIN)/rnn-layer fit --trainer.max_steps 4000 --trainer.default_root_dir $(DEMO)
+	$(BIN)/rnn-layer fit --trainer.default_root_dir $(DEMO)
 	$(BIN)/rnn-layer sample --prompt "The " --length 500 \
 		--ckpt_path "$$(ls -t $(DEMO)/lightning_logs/*/checkpoints/best.ckpt | head -n 1)"
 	@printf '\nTo look inside the run: $(BIN)/tensorboard --logdir $(DEMO)\n'

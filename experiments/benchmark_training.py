@@ -123,7 +123,7 @@ def main() -> None:
     parser = timing.options(__doc__)
     parser.add_argument("path", nargs="?", help="a text file; without one, the Python reference")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--demo_steps", type=int, default=2000)
+    parser.add_argument("--demo_steps", type=int, default=1300)
     arguments = parser.parse_args()
     path, steps = arguments.path, STEPS
     with tempfile.TemporaryDirectory() as folder:
