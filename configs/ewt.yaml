@@ -1,4 +1,5 @@
-# UD English EWT, UPOS. Give --data.path, --data.val_path and --data.test_path.
+# UD English EWT, UPOS. Give --data.path, --data.val_path and --data.test_path. Use last.ckpt: the
+# accuracy goes on rising after the loss has been at its lowest.
 data:
   class_path: Conllu
   init_args:

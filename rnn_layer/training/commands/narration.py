@@ -61,6 +61,12 @@ def _baseline(trainer: Any) -> tuple[str, Figures]:
     )
 
 
+def _is_worse(last: Figures, best: Figures) -> bool:
+    """Growing confidence can raise the loss while the answers still get better."""
+    is_more_accurate = last.get("accuracy", -1) > best.get("accuracy", 0)
+    return last["loss"] > 1.1 * best["loss"] + 0.01 and not is_more_accurate
+
+
 def _next_command(module: Any, source: Any, path: str) -> str:
     if getattr(source, "test_path", True):  # a generated task always has test data
         return command_line("test", "--ckpt_path", path)
@@ -137,7 +143,7 @@ class Narrator(Callback):
                 rows = {f"best, at step {step:,}" if step else "best": saver.best} | rows
             name, baseline = _baseline(trainer)
             lines += _table(rows | {f"baseline: {name}": baseline}, list(baseline))
-            if saver is not None and self._latest["loss"] > 1.1 * saver.best["loss"] + 0.01:
+            if saver is not None and _is_worse(self._latest, saver.best):
                 lines.append(
                     "The validation loss rose, as in overfitting: use the best checkpoint."
                 )
