@@ -1,5 +1,4 @@
-# UD English EWT, UPOS. Give --data.path, --data.val_path and --data.test_path. Use last.ckpt: the
-# accuracy goes on rising after the loss has been at its lowest.
+# UD English EWT, UPOS. Give --data.path, --data.val_path and --data.test_path.
 data:
   class_path: Conllu
   init_args:
@@ -9,8 +8,10 @@ model:
   hidden_size: 192
   embedding_size: 128
   num_layers: 2
-  learning_rate: 4e-3
-  weight_decay: 0.04
+  dropout: 0.25
+  adversarial: 0.05
+  learning_rate: 2.5e-3
+  weight_decay: 0.06
 trainer:
   max_steps: 8000
   val_check_interval: 1000

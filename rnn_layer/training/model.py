@@ -10,7 +10,14 @@ import torch.nn.functional as F
 from pytorch_lightning import Callback, LightningModule
 from torch import Tensor, nn
 
-from rnn_layer.training import checkpoint_format, choices, networks, optimisation, raw_inputs
+from rnn_layer.training import (
+    adversary,
+    checkpoint_format,
+    choices,
+    networks,
+    optimisation,
+    raw_inputs,
+)
 from rnn_layer.training.data.source import Source
 from rnn_layer.training.divergence import Divergence
 from rnn_layer.training.limits import memory, too_large
@@ -50,6 +57,8 @@ class SequenceModel(LightningModule):
             zero: along a line, or in one cycle along a cosine.
         optimizer: * Muon for the hidden matrices and AdamW for the rest, or AdamW for all.
         pooling: * A target for a whole sequence reads its last state, or each unit's maximum.
+        adversarial: In training, move each sequence's features or embeddings by this share of
+            their length, the way that raises the loss most. It takes a second pass.
     """
 
     network: networks.Body | networks.Readout
@@ -77,6 +86,7 @@ class SequenceModel(LightningModule):
         schedule: Literal["linear", "one cycle", "constant"] = "linear",
         optimizer: Literal["muon", "adamw"] | None = None,
         pooling: Literal["last", "max"] | None = None,
+        adversarial: float = 0.0,
     ) -> None:
         super().__init__()
         self.save_hyperparameters()
@@ -88,7 +98,7 @@ class SequenceModel(LightningModule):
         for name in "hidden_size", "num_layers", "embedding_size", "spectral_radius":
             if self.hparams[name] is not None and not self.hparams[name] > 0:
                 raise ValueError(f"{name} must be greater than zero, but got {self.hparams[name]}")
-        for name in "learning_rate", "weight_decay":
+        for name in "learning_rate", "weight_decay", "adversarial":
             if not (self.hparams[name] or 0) >= 0:
                 raise ValueError(f"{name} must not be negative, but got {self.hparams[name]}")
         for name, known in ("optimizer", ("muon", "adamw")), ("pooling", ("last", "max")):
@@ -239,17 +249,19 @@ class SequenceModel(LightningModule):
         # A run can be resumed with another batch size, and then its streams start cold.
         fits = batch.continues and carried is not None and carried.shape[-2] == x.shape[1]
         keywords = {"hx": carried if fits else None, "lengths": batch.lengths}
-        if self.hparams.weight_dropout:
-            weights = networks.recurrent_weights(self.network)
-            dropped = {
-                name: F.dropout(weight, self.hparams.weight_dropout)
-                for name, weight in weights.items()
-            }
-            loss, state = torch.func.functional_call(
-                self.network, dropped, (x, batch.targets), keywords
-            )
-        else:
-            loss, state = self.network(x, batch.targets, **keywords)
+
+        def run(x: Tensor, weights: dict[str, Tensor]) -> tuple[Tensor, Tensor | None]:
+            if not weights:
+                return self.network(x, batch.targets, **keywords)
+            return torch.func.functional_call(self.network, weights, (x, batch.targets), keywords)
+
+        if share := self.hparams.adversarial:  # its pass needs no gradients of the matrices
+            fixed = {name: w.detach() for name, w in self.network.named_parameters() if w.dim() > 1}
+            x = networks.vectors(self.network, x)
+            x = adversary.pushed(x, batch.lengths, share, lambda x: run(x, fixed)[0])
+        chance = self.hparams.weight_dropout
+        weights = networks.recurrent_weights(self.network) if chance else {}
+        loss, state = run(x, {name: F.dropout(w, chance) for name, w in weights.items()})
         self._training_state = None if state is None else state.detach()
         return self._pool.add(self.trainer, loss, self.objective.count(batch.targets), batch_index)
 

@@ -22,7 +22,7 @@ def _output_size(objective: Objective) -> int:
     return len(objective) * max(1, objective.horizon)
 
 
-def _real(sequence: Tensor, lengths: Any) -> Tensor:
+def real_steps(sequence: Tensor, lengths: Any) -> Tensor:
     """True at the steps that are no padding: (T, B, 1), or without lengths (T, 1, 1)."""
     steps = torch.arange(sequence.shape[0], device=sequence.device)[:, None, None]
     return steps >= 0 if lengths is None else steps < torch.as_tensor(lengths).to(steps)[:, None]
@@ -66,11 +66,17 @@ class StackedNetwork(nn.Module):
             return values
         return values * F.dropout(values.new_ones(values.shape[-2:]), self.dropout)
 
+    def embedded(self, x: Tensor) -> Tensor:
+        """The vectors (T, B, I) for ids. Vectors stay as they are."""
+        if self.embedding is None or (x.dim() == 3 and x.is_floating_point()):
+            return x
+        return self.embedding(x).sum(2) if x.dim() == 3 else self.embedding(x)
+
     def _features(
         self, x: Tensor, hx: Tensor | None, lengths: Tensor | None, per_step: bool
     ) -> tuple[Tensor, Tensor]:
         if self.embedding is not None:
-            x = self._drop(self.embedding(x).sum(2) if x.dim() == 3 else self.embedding(x))
+            x = self._drop(self.embedded(x))
         output, h_n = self.rnn(x, hx, lengths=lengths)
         return self._drop(output if per_step else self._pooled(output, h_n, lengths)), h_n
 
@@ -78,7 +84,7 @@ class StackedNetwork(nn.Module):
         if self.pooling == "last":
             return torch.cat(h_n[-1 - self.rnn.bidirectional :].unbind(), 1)
         if lengths is not None:  # the zeros of padding must not win
-            output = output.where(_real(output, lengths), output[:1])
+            output = output.where(real_steps(output, lengths), output[:1])
         return output.amax(0)
 
     def forward(
@@ -101,7 +107,7 @@ Body = ElmanNetwork | StackedNetwork
 
 def _moments(past: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
     """The mean and the deviation of each row's real steps."""
-    real = _real(past, lengths)
+    real = real_steps(past, lengths)
     mean = past.where(real, 0).sum(0) / real.sum(0)
     variance = (past - mean).where(real, 0).square().sum(0) / real.sum(0)
     return mean, variance.sqrt().clamp(min=FLAT_WINDOW)
@@ -193,11 +199,19 @@ def build(task: Task, options: Any) -> Body | Readout:
             bidirectional=options.bidirectional,
             **dynamics,
         )
+    if options.adversarial and isinstance(network, ElmanNetwork) and not has_features:
+        raise ValueError("adversarial cannot move ids: give embedding_size")
     for weight in _input_weights(network):  # so that the input counts from the first step
         nn.init.normal_(weight, std=task.input_size**-0.5 if has_features else ID_DEVIATION)
     for weight in recurrent_weights(network).values():
         initialise(weight, options.recurrent_init, options.spectral_radius)
     return network if objective.head_has_loss else Readout(network, objective)
+
+
+def vectors(network: Body | Readout, x: Tensor) -> Tensor:
+    """Features, or the embedding of ids. The network takes these in place of x."""
+    body = network.body if isinstance(network, Readout) else network
+    return body.embedded(x) if isinstance(body, StackedNetwork) else x
 
 
 def _input_weights(network: nn.Module) -> list[Tensor]:

@@ -208,9 +208,14 @@ class WordParts(Vocabulary):
 
 @dataclass(frozen=True)
 class SpelledWordParts(WordParts):
-    """Two more: a word's first three letters, and its shape, such as Xxx-99 for "Covid-19"."""
+    """Seven more: the word as written, its shape, a longer ending and four beginnings.
 
-    UNKNOWN: ClassVar = [*WordParts.UNKNOWN, "first3=", "shape="]
+    The shape of "Covid-19" is Xxx-99.
+    """
+
+    UNKNOWN: ClassVar = [
+        *WordParts.UNKNOWN, "cased=", "shape=", "last5=", "first2=", "first3=", "first4=", "first5="
+    ]  # fmt: skip
     step_shape = (len(UNKNOWN),)
 
     @staticmethod
@@ -219,7 +224,9 @@ class SpelledWordParts(WordParts):
             "X" if c.isupper() else "x" if c.isalpha() else "9" if c.isdigit() else c for c in word
         )
         shape = re.sub(r"(.)\1+", r"\1\1", "".join(kinds))[:8]
-        return [*WordParts.parts(word), f"first3={word.lower()[:3]}", f"shape={shape}"]
+        lower = word.lower()
+        ends = [f"last5={lower[-5:]}", *(f"first{n}={lower[:n]}" for n in range(2, 6))]
+        return [*WordParts.parts(word), f"cased={word}", f"shape={shape}", *ends]
 
 
 def _joined(texts: Iterable[str]) -> str:

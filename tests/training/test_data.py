@@ -117,7 +117,8 @@ def test_word_dropout_takes_the_rarest_parts_first(spelling):
     source = Conllu("a.conllu", "a.conllu", word_dropout=4, spelling=spelling)
     vocabulary, loader = source.task.inputs, source.train_dataloader()
     clean = torch.from_numpy(vocabulary.encode(["Covid-19"]))[0]
-    assert vocabulary.decode(clean[6:].tolist()) == ["first3=cov", "shape=Xxx-99"] * spelling
+    more = "cased=Covid-19 shape=Xxx-99 last5=id-19 first2=co first3=cov first4=covi first5=covid"
+    assert vocabulary.decode(clean[6:].tolist()) == more.split() * spelling
     seen = torch.cat([loader.batches.at(position).x[0] for position in range(500)])
     is_dropped = seen != clean
     assert (seen == torch.arange(len(clean)))[is_dropped].all()

@@ -72,7 +72,7 @@ def test_ragged_batches_with_accumulation(command, on_two_processes):
         )
     run = (
         "fit --data Arrays --data.path train.npz --data.val_path val.npz --model.hidden_size "
-        f"8 --trainer.max_epochs 2 {SHARED}"
+        f"8 --model.adversarial 0.1 --trainer.max_epochs 2 {SHARED}"
     )
     command(run, "--data.batch_size 12")
     on_two_processes(f"{run} --data.batch_size 3 --trainer.accumulate_grad_batches 2")

@@ -47,7 +47,7 @@ RUNS = {
     ),
     "sentences": (
         "--data Conllu --data.path a.conllu --data.batch_size 7 --model.hidden_size 8 "
-        "--model.dropout 0.2 --trainer.max_epochs 4"
+        "--model.dropout 0.2 --model.adversarial 0.1 --trainer.max_epochs 4"
     ),
 }
 

@@ -41,7 +41,7 @@ class Conllu(ExampleSource):
         batch_size: Sentences for each process.
         seed: For the order of the training sentences, and for word dropout.
         encoding: The encoding of files that are not UTF-8. Without one, it is detected.
-        spelling: Also read a word's shape and first three letters, and let word dropout take each
+        spelling: Also read a word's case, shape and beginnings, and let word dropout take each
             rare part of a word. This helps with unknown words, in a long run.
     """
 
