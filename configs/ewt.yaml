@@ -13,5 +13,5 @@ model:
   learning_rate: 2.5e-3
   weight_decay: 0.06
 trainer:
-  max_steps: 8000
+  max_steps: 12000
   val_check_interval: 1000
