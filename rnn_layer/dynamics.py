@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from rnn_layer import checks, onnx_export
@@ -15,7 +16,7 @@ from rnn_layer.equations.activations import ACTIVATIONS
 from rnn_layer.equations.bptt import Layer
 from rnn_layer.kernels import reference
 from rnn_layer.kernels.timeline import Timeline
-from rnn_layer.plain_loops import plain_loop
+from rnn_layer.plain_loops import is_brief, plain_loop
 from rnn_layer.programs import noise
 from rnn_layer.programs.primitives import sum_dtype
 
@@ -61,10 +62,26 @@ class Dynamics(NamedTuple):
         """Every state, and each row's final one."""
         if routing.in_onnx_export():
             return onnx_export.rnn_node(layer) or self._run_plainly(layer)
-        if self.program is None:
+        if self.program is None or (trace is None and self._unrolls(layer)):
             return self._run_plainly(layer)
         observer = None if trace is None else trace.observer(index)
         return Recurrence.apply(keeping(layer, observer), observer)
+
+    def _unrolls(self, layer: Layer) -> bool:
+        """A compiler does best with a few steps of plain torch, if its sizes are fixed at those."""
+        if not torch.compiler.is_compiling():
+            return False
+        from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+        precision, (steps, rows) = self.precision, layer.x.shape[:2]
+        return (
+            isinstance(self.nonlinearity, str)
+            and not self.noise_std
+            and precision.backend == "auto"
+            and precision.given == sum_dtype(precision.working)  # or the state would be rounded
+            and not routing.is_exporting()
+            and statically_known_true(is_brief(steps, rows * layer.weight_hh.numel()))
+        )
 
     def _run_plainly(self, layer: Layer) -> Sequence[Tensor]:
         x, weight_ih, biases, weight_hh, initial, leak = layer[:6]

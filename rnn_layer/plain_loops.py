@@ -13,6 +13,16 @@ from rnn_layer.kernels.timeline import Timeline, choose, walk
 Tensors = list[Tensor]
 Step = Callable[[Tensors, Tensors], tuple[Sequence[Tensor], Sequence[Tensor]]]
 
+MOST_BRIEF_STEPS, MOST_BRIEF_PRODUCTS = 5, 1 << 22
+
+
+def is_brief(steps: int, products: int) -> bool:
+    """The plain loop would be done before a step is recorded, or an operator called.
+
+    The sizes may be symbolic, and `and` would tie them down.
+    """
+    return (steps <= MOST_BRIEF_STEPS) & (steps * products <= MOST_BRIEF_PRODUCTS)
+
 
 def plain_loop(
     step: Step, carries: Tensors, xs: Tensors, steps: int, timeline: Timeline

@@ -15,11 +15,9 @@ from rnn_layer.checks import Lengths
 from rnn_layer.kernels.interface import Loop
 from rnn_layer.kernels.timeline import Timeline
 from rnn_layer.nonlinearity import name_of, report_plain_loop
-from rnn_layer.plain_loops import Tensors, in_segments, plain_loop
+from rnn_layer.plain_loops import Tensors, in_segments, is_brief, plain_loop
 from rnn_layer.programs import noise
 from rnn_layer.trees import FlatStep, leaves, rebuilt
-
-MOST_BRIEF_STEPS, MOST_BRIEF_PRODUCTS = 5, 1 << 22
 
 
 def scan(
@@ -130,13 +128,13 @@ def _scan(
     half = torch.get_autocast_dtype(kind) if is_mixed else given[0].dtype
     backend, _ = kernels.plan(given[0].device, half)
 
-    reason = None
+    reason, products = None, sum([carry.numel() * carry.shape[1:].numel() for carry in carries])
     if (
         route in (Route.DIRECT, Route.TRANSFORMED)
         and not kernels.is_reference(backend, given[0].device)
         and not torch._C._len_torch_dispatch_stack()  # as inside the step of another scan
         and all(tensor.numel() for tensor in given)
-        and not (kernels.is_automatic(backend) and _is_brief(steps, carries))
+        and not (kernels.is_automatic(backend) and is_brief(steps, products))
     ):
         widens_half = is_mixed or any(
             t.is_floating_point() and t.element_size() == 2 for t in given
@@ -161,12 +159,6 @@ def _scan(
     if reason is not None:  # only now, when the step has shown that it is not simply wrong
         report_plain_loop(reason, f"the step {name_of(step.step)}", backend)
     return results
-
-
-def _is_brief(steps: int, carries: Tensors) -> bool:
-    """Then the plain loop is done before the step would be recorded."""
-    products = sum(carry.numel() * carry.shape[1:].numel() for carry in carries)
-    return steps <= MOST_BRIEF_STEPS and steps * products <= MOST_BRIEF_PRODUCTS
 
 
 def _recorded(

@@ -2,7 +2,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from rnn_layer import scanning, use_backend
+from rnn_layer import plain_loops, use_backend
 from rnn_layer.autograd import replay
 from rnn_layer.kernels.cpu import products
 
@@ -24,7 +24,7 @@ if torch.cuda.is_available():
 def _fresh_start(monkeypatch):
     # So that the tests reach our own products on every processor.
     monkeypatch.setattr(products, "PREFERS_BLAS", False)
-    monkeypatch.setattr(scanning, "MOST_BRIEF_STEPS", 0)  # and the kernels with short scans
+    monkeypatch.setattr(plain_loops, "MOST_BRIEF_STEPS", 0)  # and the kernels with short calls
     torch.manual_seed(0)
     replay._plans.clear()
 

@@ -5,6 +5,8 @@ import io
 import onnxruntime
 import pytest
 import torch
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
 from torch.export import Dim
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -130,6 +132,41 @@ def test_compiled_with_autocast_and_noise(make):
         with torch.autocast("cpu", torch.bfloat16):
             results.append(run(*inputs))
     oracle.assert_same_values_and_gradients(*results, list(model.parameters()))
+
+
+@pytest.mark.parametrize(
+    ("steps", "case", "unrolls"),
+    [(1, "", True), (5, "", True), (6, "", False)]
+    + [(3, case, False) for case in ("free sizes", "autocast", "noise", "numba", "export")],
+)
+def test_a_brief_compiled_call_is_plain_torch(steps, case, unrolls, monkeypatch):
+    monkeypatch.undo()
+    leak = torch.nn.Parameter(torch.full((5,), 0.5))
+    rnn = RNN(3, 5, 2, bidirectional=True, leak=leak, noise_std=0.2 * (case == "noise"))
+    graphs, results = [], []
+    x, hx, lengths = torch.randn(steps, 7, 3), torch.randn(4, 7, 5), torch.arange(7) % (steps + 1)
+    x[torch.arange(steps)[:, None] >= lengths] = torch.nan
+    keywords = {"lengths": lengths, "resets": torch.rand(steps, 7) < 0.3}
+
+    def backend(graph, _):
+        graphs.append(graph.code)
+        return make_boxed_func(graph)
+
+    if case == "export":
+        compiled = torch.export.export(rnn, (x, hx), keywords).module()
+        graphs.append(compiled.code)
+    else:
+        noting = aot_autograd(fw_compiler=backend)
+        compiled = torch.compile(rnn, fullgraph=True, backend=noting, dynamic=case == "free sizes")
+    for run in compiled, rnn:
+        torch.manual_seed(1)
+        with (
+            torch.autocast("cpu", torch.float16, case == "autocast"),
+            use_backend("numba" if case == "numba" else "auto"),
+        ):
+            results.append(run(x.requires_grad_(), hx.requires_grad_(), **keywords))
+    assert ("rnn_layer.recurrence" not in graphs[0]) == unrolls
+    oracle.assert_same_values_and_gradients(*results, [x, hx, *rnn.parameters()])
 
 
 def test_compiled_step():
