@@ -14,6 +14,7 @@ from rnn_layer.kernels import reference
 from rnn_layer.kernels.cpu.pairs import operand_dtype, pair_along, pair_rows, paired
 from rnn_layer.kernels.cpu.runtime import dense, empty, in_memory, launch, parts_for, workspace
 from rnn_layer.kernels.cpu.simd import (
+    LINE_BYTES,
     TILE_ROWS,
     TILE_VECTORS,
     VECTOR_BYTES,
@@ -51,6 +52,7 @@ SCRATCH_BYTES = DEPTH_BLOCK * (COLUMN_VECTORS * VECTOR_BYTES + LEFT_PITCH * 8)
 WORK_PER_THREAD = 1 << 19
 FEWEST_ROWS = 4  # below this, packing the other operand costs more than the product
 MOST_UNPACKED = 1 << 15  # rows of the result times the pitch of a right operand that is not packed
+DEEPEST_UNPACKED = 4096  # a deeper weight comes from memory, and packing prefetches it
 SMALLEST_WORK = 1 << 17  # below this, torch is done before a launch would be
 SMALLEST_BLAS_SIDE = 256
 
@@ -146,6 +148,14 @@ def _find_left(
     return job.left_step
 
 
+@inlined
+def _fetch_left(job: Product, row: int, steps: Integers, first: int, last: int) -> None:
+    """Prefetch some listed steps of the block that begins at `row`, in a transposed operand."""
+    for k in range(first, last):
+        for r in range(0, ROW_BLOCK, lanes_of(job.out) * LINE_BYTES // VECTOR_BYTES):
+            prefetch(job.left + (row + r + steps[k] * job.left_step))
+
+
 @pasted
 def _multiply_part(
     job: Product,
@@ -169,6 +179,7 @@ def _multiply_part(
     step, accumulates = near, job.accumulate
     is_ready = job.right_column == 1 and columns % lanes == 0
     is_ready &= (bottom - top) * job.right_step <= MOST_UNPACKED
+    is_ready &= job.left_step > 1 or job.depth <= DEEPEST_UNPACKED
     while step < far or not accumulates:
         depth, step = _pick(steps, DEPTH_BLOCK, job.step_mask, step, far)
         if not depth:  # only a sum over masked steps, which has no bias
@@ -183,7 +194,9 @@ def _multiply_part(
         while row < bottom:
             height, row = _pick(rows, ROW_BLOCK, job.row_mask, row, bottom)
             stride = _find_left(job, lefts, left_block, rows, height, steps, depth)
-            i = 0
+            tiles = (height + TILE_ROWS - 1) // TILE_ROWS * ((columns + width - 1) // width)
+            ahead = depth // tiles + 1 if row < bottom and job.left_step > 1 else 0
+            i, fetched = 0, 0  # each tile prefetches a few steps of the next block
             while i < height:
                 tall = tile_height(height - i)
                 for r in range(tall):
@@ -197,6 +210,8 @@ def _multiply_part(
                             prefetch(targets[r] + (j + n))
                         if is_ragged and addends:
                             copy(edges[r], addends[r] + j, wide)
+                    _fetch_left(job, row, steps, fetched, min(fetched + ahead, depth))
+                    fetched += ahead
                     multiply_tile(
                         job.operands,
                         edges if is_ragged else targets,
