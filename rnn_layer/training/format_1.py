@@ -33,7 +33,7 @@ def upgrade(checkpoint: dict[str, Any]) -> None:
     origin = Origin(data.get("path"), None, data.get("val_path") is None if data else None)
     ours |= {"format": 2, "task": to_plain(_task(**ours["task"])), "origin": to_plain(origin)}
     ours["metrics"] = {}
-    checkpoint["hyper_parameters"] |= {"optimizer": "adamw", "pooling": "last"}
+    checkpoint["hyper_parameters"] |= {"optimizer": "adamw", "pooling": "last", "adversarial": 0.0}
     if saver := checkpoint.get("callbacks", {}).get("Checkpoints"):
         saver["best"] = {"loss": saver.pop("best_loss")}
         saver["validation"] = data or "unknown"  # the options must stand for the data

@@ -40,6 +40,12 @@ def test_it_resumes_validates_predicts_and_samples(command, name):
         assert command("sample", old(name), "--length 30 --seed 0") == answers["sample"]
 
 
+@pytest.mark.parametrize("option", ["optimizer muon", "pooling max", "adversarial 0.1"])
+def test_an_option_that_it_never_had_cannot_change_on_resuming(command, option):
+    with pytest.raises(SystemExit, match="cannot change"):
+        command("fit", old("features"), f"--model.{option}")
+
+
 def test_it_exports(command):
     command("export", old("features"))
     arrays = np.load("features.npz")
