@@ -76,7 +76,7 @@ class Dynamics(NamedTuple):
         precision, (steps, rows) = self.precision, layer.x.shape[:2]
         return (
             isinstance(self.nonlinearity, str)
-            and not self.noise_std
+            and not self.noise_std  # Dynamo cannot trace its cached series
             and precision.backend == "auto"
             and precision.given == sum_dtype(precision.working)  # or the state would be rounded
             and not routing.is_exporting()

@@ -128,13 +128,13 @@ def _scan(
     half = torch.get_autocast_dtype(kind) if is_mixed else given[0].dtype
     backend, _ = kernels.plan(given[0].device, half)
 
-    reason, products = None, sum([carry.numel() * carry.shape[1:].numel() for carry in carries])
+    reason = None
     if (
         route in (Route.DIRECT, Route.TRANSFORMED)
         and not kernels.is_reference(backend, given[0].device)
         and not torch._C._len_torch_dispatch_stack()  # as inside the step of another scan
         and all(tensor.numel() for tensor in given)
-        and not (kernels.is_automatic(backend) and is_brief(steps, products))
+        and not (kernels.is_automatic(backend) and is_brief(steps, _products(carries)))
     ):
         widens_half = is_mixed or any(
             t.is_floating_point() and t.element_size() == 2 for t in given
@@ -159,6 +159,11 @@ def _scan(
     if reason is not None:  # only now, when the step has shown that it is not simply wrong
         report_plain_loop(reason, f"the step {name_of(step.step)}", backend)
     return results
+
+
+def _products(carries: Tensors) -> int:
+    """A step's multiply-adds, if each carry meets one square matrix."""
+    return sum(carry.numel() * carry.shape[1:].numel() for carry in carries)
 
 
 def _recorded(

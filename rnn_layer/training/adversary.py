@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rnn_layer.training.networks import real_steps
+from rnn_layer.kernels.timeline import Timeline, masked
 
 SEQUENCE = 0, 2  # the axes of one row
 
@@ -17,5 +17,5 @@ def pushed(
     """Each row of x (T, B, I), moved up the loss's gradient by a share of its own length."""
     probe = x.detach().requires_grad_()
     (gradient,) = torch.autograd.grad(loss(probe), probe)
-    size = x.detach().where(real_steps(x, lengths), 0).norm(dim=SEQUENCE, keepdim=True)
+    size = masked(x.detach(), Timeline(lengths).real(len(x))).norm(dim=SEQUENCE, keepdim=True)
     return x + share * size * F.normalize(gradient, dim=SEQUENCE)  # type: ignore[arg-type]

@@ -4,11 +4,11 @@ import os
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rnn_layer.training.data.source import Source
 from rnn_layer.training.model import SequenceModel
-from rnn_layer.training.networks import Readout
+from rnn_layer.training.networks import body_of
 from rnn_layer.training.objectives import Objective
 
 # The weights mean nothing in a network that differs in any of these.
@@ -29,7 +29,7 @@ _STACKED = {
 
 def _weights(model: SequenceModel) -> dict[str, Tensor]:
     """The model's own tensors, by the names of a `StackedNetwork`."""
-    body: nn.Module = model.network.body if isinstance(model.network, Readout) else model.network
+    body = body_of(model.network)
     return {_STACKED.get(name, name): value for name, value in body.state_dict().items()}
 
 

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rnn_layer import RNN, ElmanNetwork, analysis
+from rnn_layer.kernels.timeline import Timeline
 from rnn_layer.training.limits import require_memory
 from rnn_layer.training.objectives import Objective
 from rnn_layer.training.scaler import Scaler
@@ -22,10 +23,11 @@ def _output_size(objective: Objective) -> int:
     return len(objective) * max(1, objective.horizon)
 
 
-def real_steps(sequence: Tensor, lengths: Any) -> Tensor:
+def _real(sequence: Tensor, lengths: Any) -> Tensor:
     """True at the steps that are no padding: (T, B, 1), or without lengths (T, 1, 1)."""
-    steps = torch.arange(sequence.shape[0], device=sequence.device)[:, None, None]
-    return steps >= 0 if lengths is None else steps < torch.as_tensor(lengths).to(steps)[:, None]
+    steps, device = sequence.shape[0], sequence.device
+    real = Timeline(None if lengths is None else torch.as_tensor(lengths).to(device)).real(steps)
+    return sequence.new_ones((steps, 1, 1), dtype=torch.bool) if real is None else real[..., None]
 
 
 class StackedNetwork(nn.Module):
@@ -84,7 +86,7 @@ class StackedNetwork(nn.Module):
         if self.pooling == "last":
             return torch.cat(h_n[-1 - self.rnn.bidirectional :].unbind(), 1)
         if lengths is not None:  # the zeros of padding must not win
-            output = output.where(real_steps(output, lengths), output[:1])
+            output = output.where(_real(output, lengths), output[:1])
         return output.amax(0)
 
     def forward(
@@ -107,7 +109,7 @@ Body = ElmanNetwork | StackedNetwork
 
 def _moments(past: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
     """The mean and the deviation of each row's real steps."""
-    real = real_steps(past, lengths)
+    real = _real(past, lengths)
     mean = past.where(real, 0).sum(0) / real.sum(0)
     variance = (past - mean).where(real, 0).square().sum(0) / real.sum(0)
     return mean, variance.sqrt().clamp(min=FLAT_WINDOW)
@@ -208,9 +210,13 @@ def build(task: Task, options: Any) -> Body | Readout:
     return network if objective.head_has_loss else Readout(network, objective)
 
 
+def body_of(network: Body | Readout) -> Body:
+    return network.body if isinstance(network, Readout) else network
+
+
 def vectors(network: Body | Readout, x: Tensor) -> Tensor:
     """Features, or the embedding of ids. The network takes these in place of x."""
-    body = network.body if isinstance(network, Readout) else network
+    body = body_of(network)
     return body.embedded(x) if isinstance(body, StackedNetwork) else x
 
 
